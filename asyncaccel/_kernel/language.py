@@ -1,0 +1,131 @@
+"""The decorators and built-in functions that kernels are written with.
+
+The built-ins' bodies here are what runs when a function is called from plain Python;
+compiled code uses their counterparts in `codegen.intrinsics`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from types import FunctionType
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+
+class Marked:
+    """A Python function that is compiled, on demand, for whichever device needs it."""
+
+    def __init__(self, py_func: Callable[..., Any], decorator: str) -> None:
+        if not isinstance(py_func, FunctionType):
+            raise TypeError(
+                f"@{decorator} needs a plain Python function, not {py_func!r}; "
+                "remove any other decorator from it"
+            )
+        self.py_func = py_func
+        self.name = py_func.__name__
+        code = py_func.__code__
+        if code.co_flags & _NOT_PLAIN:
+            raise TypeError(
+                f"@{decorator} cannot compile {self.name!r}, which is a coroutine or generator; "
+                "write it with a plain `def` and `return`"
+            )
+        if code.co_flags & _VARIADIC or code.co_kwonlyargcount:
+            raise TypeError(
+                f"@{decorator} cannot compile {self.name!r}, which has *args, **kwargs or "
+                "keyword-only parameters; name each parameter, or pass a tuple"
+            )
+        for attribute in functools.WRAPPER_ASSIGNMENTS:
+            setattr(self, attribute, getattr(py_func, attribute))
+        self.__wrapped__ = py_func
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lower()} {self.py_func.__qualname__}>"
+
+
+class Function(Marked, Generic[P, R]):
+    """A helper that kernels may call. Called from Python, it runs as ordinary Python."""
+
+    def __init__(self, py_func: Callable[P, R]) -> None:
+        super().__init__(py_func, "aa.function")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self.py_func(*args, **kwargs)
+        return result
+
+
+class Kernel(Marked):
+    """The body of a parallel loop, for `Queue.launch` and `Queue.launch_reduce`."""
+
+    def __init__(self, py_func: Callable[..., Any]) -> None:
+        super().__init__(py_func, "aa.kernel")
+        if not self.py_func.__code__.co_argcount:
+            raise TypeError(
+                f"kernel {self.name!r} has no parameters; its first must be the index, "
+                f"as in `def {self.name}(i, x)`"
+            )
+        # Filled by the backends, and kept here so that it goes away with the kernel.
+        self.variants: dict[Hashable, Any] = {}
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            f"kernel {self.name!r} cannot be called directly; use "
+            f"`queue.launch({self.name}, extent, ...)`, or `{self.name}.py_func(index, ...)` "
+            "to run one index as plain Python"
+        )
+
+
+def kernel(py_func: Callable[..., Any]) -> Kernel:
+    """Mark a function as a kernel for every backend.
+
+    Its first parameter is the index: an int, or a tuple for an N-D extent. The others are
+    scalars, arrays and tuples of those. It is compiled at its first launch with each
+    combination of argument types, and the globals that it reads are frozen then.
+    """
+    return Kernel(py_func)
+
+
+def function(py_func: Callable[P, R]) -> Function[P, R]:
+    """Mark a function so that kernels, and other such functions, may call it."""
+    return Function(py_func)
+
+
+def atomic_add(array: Any, index: int | tuple[int, ...], value: Any) -> Any:
+    """Add `value` to `array[index]` in one indivisible step, and give the old value."""
+    old = array[index]
+    array[index] = old + value
+    return old
+
+
+def atomic_min(array: Any, index: int | tuple[int, ...], value: Any) -> Any:
+    """Lower `array[index]` to `value` in one indivisible step, and give the old value."""
+    old = array[index]
+    array[index] = np.minimum(old, value)
+    return old
+
+
+def atomic_max(array: Any, index: int | tuple[int, ...], value: Any) -> Any:
+    """Raise `array[index]` to `value` in one indivisible step, and give the old value."""
+    old = array[index]
+    array[index] = np.maximum(old, value)
+    return old
+
+
+def local_array(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """A small array of zeros, private to one index. `shape` must be a compile-time constant.
+
+    It lives until the function that made it returns, so it may be passed on but not returned.
+    """
+    return np.zeros(shape, dtype)
+
+
+BUILTINS = (atomic_add, atomic_min, atomic_max, local_array)
