@@ -1,0 +1,91 @@
+from collections.abc import Callable
+from typing import Any, final
+
+import numpy.typing as npt
+
+COPY: Routine
+AWAIT_HANDLE: Routine
+SUCCEEDED: int
+NO_THREAD: int
+NO_MEMORY: int
+
+@final
+class Routine:
+    """Machine code for a worker; core.h gives the signatures of the two functions."""
+
+    def __new__(
+        cls, chunk_address: int, merge_address: int = 0, partial_bytes: int = 0, keep: object = None
+    ) -> Routine: ...
+
+@final
+class Job:
+    """One run of a routine. Its attributes mean something once it has been reaped."""
+
+    status: int
+    error: int
+    started: int  # nanoseconds, on the clock of time.monotonic_ns
+    ended: int
+    def want(self) -> None:
+        """Ring the bell when it ends, or now if it has."""
+
+    def withdraw(self) -> bool:
+        """Skip it and the jobs after it, unless it has started."""
+
+@final
+class Worker:
+    """Runs up to `width` jobs at once, each on up to `threads` threads.
+
+    Each of its threads first calls the (function, argument) addresses in `prologue`.
+    """
+
+    def __new__(
+        cls, width: int = 1, threads: int = 1, prologue: tuple[tuple[int, int], ...] = ()
+    ) -> Worker: ...
+    def set_threads(self, threads: int, /) -> None: ...
+    def submit(
+        self,
+        owner: object,
+        after: list[Job],
+        priority: int,
+        essential: bool,
+        routine: Routine | None,
+        words: bytes,
+        extent: int | bytes,
+        grain: int,
+        /,
+    ) -> Job:
+        """Run `routine` over `extent` once the jobs in `after` have succeeded.
+
+        `extent` is a count, or the int64 boundaries of phases. `owner` must keep `routine`, `words`
+        and `extent` alive until `reap` has returned it.
+        """
+
+def pack(
+    values: tuple[Any, ...], describe: Callable[[Any], tuple[Any, ...]] | None = None, /
+) -> tuple[tuple[Any, ...], bytes]:
+    """Flatten kernel arguments into a signature and 8-byte words.
+
+    A scalar gives its type and its padded bytes; a tuple its type, its length and its items; an
+    array its dtype, ndim and flags, and the words pointer, shape and strides. `describe` gives
+    (dtype, flags, pointer, shape, strides) for an array; without it, any but NumPy's is a LookupError.
+    """
+
+def address(array: npt.NDArray[Any], /) -> int: ...
+def reap(owners: list[Any], /) -> None:
+    """Append the owners of the jobs that have ended, each after those it depended on."""
+
+def spin(job: Job | None, rings: int, seconds: float, /) -> None:
+    """Yield the processor and the GIL until `job` (or any) ends, the bell rings or the time is up."""
+
+def doze(rings: int, seconds: float, /) -> None:
+    """Sleep until the bell has rung more than `rings` times, or the time is up."""
+
+def ring() -> None: ...
+def rings() -> int: ...
+def bell_descriptor() -> int: ...
+def clear_bell() -> None: ...
+def halt(seconds: float, /) -> bool:
+    """Start no more jobs, and say whether the running ones ended in time."""
+
+def reset() -> None:
+    """Forget the parent's threads and jobs, in a forked child."""

@@ -1,0 +1,122 @@
+/* The part of asyncaccel that runs without the GIL. Needs C11 and POSIX threads, and not Python. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* How long a thread looks for more work before it sleeps. */
+#define AA_SPIN_NS 50000
+/* How long it sleeps before it exits. */
+#define AA_RETIRE_NS 2000000000
+
+/* Error words of the core itself. A routine's own words are any others but 0. */
+#define AA_NO_THREAD INT64_MIN
+#define AA_NO_MEMORY (INT64_MIN + 1)
+
+/* ---- system.c ---- */
+
+int64_t aa_now(void);
+void aa_lock(pthread_mutex_t *);
+void aa_init_condition(pthread_cond_t *);
+/* False once `deadline`, on the clock of aa_now, has passed. */
+bool aa_wait_until(pthread_cond_t *, pthread_mutex_t *, int64_t deadline);
+bool aa_start_thread(void *(*main)(void *), void *argument);
+
+/* ---- bell.c: tells event loops and blocked threads that there is something to reap ---- */
+
+bool aa_bell_open(void);
+int aa_bell_descriptor(void);
+void aa_bell_ring(void);
+void aa_bell_clear(void);
+uint64_t aa_bell_rings(void);
+/* Sleeps until the bell has rung more than `rings` times, or for `timeout` nanoseconds. */
+void aa_bell_doze(uint64_t rings, int64_t timeout);
+
+/* ---- split.c: runs one index range on the shared pool of threads ---- */
+
+typedef int64_t (*aa_chunk_fn)(const void *words, int64_t begin, int64_t end, void *partial);
+typedef int64_t (*aa_merge_fn)(const void *words, int64_t chunks, int64_t stride, void *partials);
+
+typedef struct {
+    aa_chunk_fn chunk;
+    aa_merge_fn merge; /* reductions only */
+    int64_t partial_bytes;
+    _Atomic float ns_per_index; /* as last measured; negative before the first run */
+} aa_routine;
+
+typedef struct {
+    aa_routine *routine; /* none for a marker */
+    const void *words;
+    const int64_t *phases; /* if given, `count` + 1 boundaries of ranges that run one after another */
+    int64_t count, grain;
+} aa_work;
+
+typedef struct {
+    char *bytes;
+    int64_t size;
+} aa_scratch;
+
+int64_t aa_run(const aa_work *, int threads, int priority, aa_scratch *);
+void aa_split_reset(void);
+
+/* ---- worker.c: starts each job when the jobs before it have ended ---- */
+
+enum aa_status { AA_WAITING, AA_RUNNING, AA_SUCCEEDED, AA_FAILED, AA_SKIPPED };
+
+typedef struct aa_worker aa_worker;
+typedef struct aa_job aa_job;
+
+/* Room for one dependency. It belongs to the later job and is linked into the earlier one's list. */
+typedef struct aa_edge {
+    aa_job *job;
+    struct aa_edge *next;
+} aa_edge;
+
+struct aa_job {
+    aa_work work;
+    aa_worker *worker;
+    aa_edge *followers;
+    aa_job *left, *right; /* in the worker's heap while ready; `right` links the ended jobs */
+    int64_t error;
+    int64_t started, ended; /* `started` is the submission number until the job runs */
+    int32_t priority, unmet;
+    _Atomic uint8_t status;
+    bool essential; /* runs even after a failure, and still passes the failure on */
+    bool stopped;   /* withdrawn, or downstream of a failure */
+    bool wanted;    /* its end rings the bell */
+};
+
+/* `int function(void *argument)`, called by each of a worker's threads as it starts. */
+typedef struct {
+    int (*function)(void *);
+    void *argument;
+} aa_call;
+
+#define AA_MAX_PROLOGUE 4
+
+/* Runs up to `width` jobs at once and splits each over up to `threads`. Threads start on demand. */
+aa_worker *aa_worker_new(int width, int threads, const aa_call *prologue, int prologue_length);
+void aa_worker_set_threads(aa_worker *, int threads);
+/* All its jobs must have ended. */
+void aa_worker_release(aa_worker *);
+
+/* On entry `edges[k].job` are the earlier jobs. The job and the edges must live until it is reaped. */
+void aa_submit(aa_job *, aa_edge *edges, int64_t edge_count);
+void aa_want(aa_job *);
+bool aa_withdraw(aa_job *);
+/* Takes the ended jobs, linked through `right`, each after those it depended on. */
+aa_job *aa_reap(void);
+bool aa_has_ended_jobs(void);
+/* Starts no more jobs; true if the running ones end within `timeout` nanoseconds. */
+bool aa_halt(int64_t timeout);
+/* For a forked child, which has none of the threads. */
+void aa_worker_reset(void);
+
+static inline bool aa_has_ended(aa_job *job) { return atomic_load(&job->status) > AA_RUNNING; }
+
+/* ---- routines.c ---- */
+
+int64_t aa_copy(const void *words, int64_t begin, int64_t end, void *partial);
+int64_t aa_await_handle(const void *words, int64_t begin, int64_t end, void *partial);

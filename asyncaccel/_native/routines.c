@@ -1,0 +1,84 @@
+/* The routines that need no compiler at run time. */
+#include <sched.h>
+#include <string.h>
+
+#include "core.h"
+
+typedef struct {
+    char *dst;
+    const char *src;
+    const int64_t *dst_rows, *src_rows; /* optional: where along the first axis each row is */
+    int64_t item_bytes, ndim;
+    struct {
+        int64_t length, dst_stride, src_stride;
+    } axes[];
+} copy_words;
+
+/* With a constant `size` the compiler makes each memcpy one move, and vectorises the fill. */
+static inline void copy_items(char *dst, int64_t dst_stride, const char *src, int64_t src_stride, int64_t count, size_t size) {
+    char item[16];
+    if (src_stride == 0 && dst_stride == (int64_t)size && size <= sizeof item) {
+        memcpy(item, src, size);
+        for (int64_t k = 0; k < count; k++) memcpy(dst + k * (int64_t)size, item, size);
+    } else {
+        for (int64_t k = 0; k < count; k++) memcpy(dst + k * dst_stride, src + k * src_stride, size);
+    }
+}
+
+static void copy_line(char *dst, int64_t dst_stride, const char *src, int64_t src_stride, int64_t count, int64_t size) {
+    if (dst_stride == size && src_stride == size) {
+        memcpy(dst, src, (size_t)(count * size));
+        return;
+    }
+    switch (size) {
+    case 1: copy_items(dst, dst_stride, src, src_stride, count, 1); break;
+    case 2: copy_items(dst, dst_stride, src, src_stride, count, 2); break;
+    case 4: copy_items(dst, dst_stride, src, src_stride, count, 4); break;
+    case 8: copy_items(dst, dst_stride, src, src_stride, count, 8); break;
+    case 16: copy_items(dst, dst_stride, src, src_stride, count, 16); break;
+    default: copy_items(dst, dst_stride, src, src_stride, count, (size_t)size);
+    }
+}
+
+/* Copies items `begin` to `end` between strided views that do not overlap. A source without strides makes it a fill. */
+int64_t aa_copy(const void *words, int64_t begin, int64_t end, void *partial) {
+    (void)partial;
+    const copy_words *copy = words;
+    int64_t last = copy->ndim - 1;
+    bool line_is_indexed = last == 0 && (copy->dst_rows || copy->src_rows);
+    while (begin < end) {
+        char *dst = copy->dst;
+        const char *src = copy->src;
+        int64_t rest = begin, count = 1;
+        for (int64_t axis = last; axis > 0; axis--) {
+            int64_t at = rest % copy->axes[axis].length;
+            rest /= copy->axes[axis].length;
+            dst += at * copy->axes[axis].dst_stride;
+            src += at * copy->axes[axis].src_stride;
+            if (axis == last) count = copy->axes[axis].length - at;
+        }
+        dst += (copy->dst_rows ? copy->dst_rows[rest] : rest) * copy->axes[0].dst_stride;
+        src += (copy->src_rows ? copy->src_rows[rest] : rest) * copy->axes[0].src_stride;
+        if (count > end - begin || (last == 0 && !line_is_indexed)) count = end - begin;
+        copy_line(dst, copy->axes[last].dst_stride, src, copy->axes[last].src_stride, count, copy->item_bytes);
+        begin += count;
+    }
+    return 0;
+}
+
+typedef struct {
+    int (*query)(void *), (*wait)(void *);
+    void *handle;
+    int64_t not_ready;
+} await_words;
+
+/* Waits for something outside the process, such as an event: polls briefly, as sleeping is slow to wake from. */
+int64_t aa_await_handle(const void *words, int64_t begin, int64_t end, void *partial) {
+    (void)begin, (void)end, (void)partial;
+    const await_words *await = words;
+    for (int64_t deadline = aa_now() + AA_SPIN_NS; aa_now() < deadline; sched_yield()) {
+        int status = await->query(await->handle);
+        if (status != await->not_ready) return status;
+    }
+    return await->wait(await->handle);
+}

@@ -1,0 +1,250 @@
+/* Jobs form a graph under one lock. No thread waits for a dependency: whoever ends a job readies its followers. */
+#include <sched.h>
+#include <stdlib.h>
+
+#include "core.h"
+
+struct aa_worker {
+    aa_job *heap;
+    atomic_int ready;
+    int width, threads_per_job;
+    int threads, looking, sleeping, wakeups; /* `looking` threads are awake and have no job */
+    bool released;
+    unsigned generation;
+    pthread_cond_t woken;
+    int prologue_length;
+    aa_call prologue[AA_MAX_PROLOGUE];
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic(aa_job *) first_ended;
+static aa_job *last_ended;
+static int64_t submitted;
+static atomic_int running;
+static bool halted;
+static unsigned generation; /* counts forks */
+
+static void *serve(void *worker);
+
+static bool runs_first(const aa_job *a, const aa_job *b) {
+    return a->priority != b->priority ? a->priority < b->priority : a->started < b->started;
+}
+
+/* Joins two skew heaps. */
+static aa_job *meld(aa_job *a, aa_job *b) {
+    aa_job *root = NULL, **link = &root;
+    while (a && b) {
+        if (runs_first(b, a)) {
+            aa_job *swap = a;
+            a = b, b = swap;
+        }
+        aa_job *rest = a->right;
+        *link = a;
+        a->right = a->left;
+        link = &a->left;
+        a = rest;
+    }
+    *link = a ? a : b;
+    return root;
+}
+
+/* Hands a job to its worker; false if the worker has no thread and cannot get one. */
+static bool offer(aa_job *job) {
+    aa_worker *worker = job->worker;
+    if (worker->ready >= worker->looking) {
+        if (worker->sleeping) {
+            worker->sleeping--, worker->looking++, worker->wakeups++;
+            pthread_cond_signal(&worker->woken);
+        } else if (worker->threads < worker->width && aa_start_thread(serve, worker)) {
+            worker->threads++, worker->looking++;
+        } else if (!worker->threads) {
+            return false;
+        }
+    }
+    job->left = job->right = NULL;
+    worker->heap = meld(worker->heap, job);
+    worker->ready++;
+    return true;
+}
+
+static bool is_skipped(const aa_job *job) { return job->stopped && !job->essential; }
+
+/* For a job whose dependencies have ended: true if a thread will run it, false if it is over already. */
+static bool begin(aa_job *job) {
+    if (job->work.routine && !is_skipped(job)) {
+        if (offer(job)) return true;
+        job->error = AA_NO_THREAD;
+    }
+    job->started = job->ended = aa_now();
+    return false;
+}
+
+/* Ends a job, and those after it that need no thread. True if the bell is to be rung. */
+static bool end(aa_job *job) {
+    bool ring = false;
+    for (job->left = NULL; job;) {
+        aa_job *next = job->left;
+        for (aa_edge *edge = job->followers; edge; edge = edge->next) {
+            aa_job *follower = edge->job;
+            follower->stopped |= job->stopped || job->error;
+            if (--follower->unmet == 0 && !begin(follower)) follower->left = next, next = follower;
+        }
+        ring |= job->wanted || job->error;
+        job->right = NULL;
+        job->status = job->error ? AA_FAILED : is_skipped(job) ? AA_SKIPPED : AA_SUCCEEDED;
+        if (last_ended) last_ended->right = job;
+        else first_ended = job;
+        last_ended = job;
+        job = next;
+    }
+    return ring;
+}
+
+/* Called and left with the lock held. False if the thread is to exit. */
+static bool wait_for_job(aa_worker *worker) {
+    while (!worker->heap && !worker->released) {
+        pthread_mutex_unlock(&lock);
+        for (int64_t deadline = aa_now() + AA_SPIN_NS; !worker->ready && aa_now() < deadline;) sched_yield();
+        aa_lock(&lock);
+        if (worker->heap) break;
+        worker->looking--, worker->sleeping++;
+        int64_t deadline = aa_now() + AA_RETIRE_NS;
+        while (!worker->wakeups && !worker->released && aa_wait_until(&worker->woken, &lock, deadline)) {}
+        if (!worker->wakeups) {
+            worker->sleeping--, worker->looking++;
+            return false;
+        }
+        worker->wakeups--;
+    }
+    return worker->heap && !halted;
+}
+
+static void destroy_if_unused(aa_worker *worker) {
+    if (!worker->released || worker->threads) return;
+    pthread_cond_destroy(&worker->woken);
+    free(worker);
+}
+
+static void *serve(void *argument) {
+    aa_worker *worker = argument;
+    aa_scratch scratch = {0};
+    int64_t prologue_error = 0;
+    for (int k = 0; k < worker->prologue_length && !prologue_error; k++) {
+        aa_call call = worker->prologue[k];
+        prologue_error = call.function(call.argument);
+    }
+    aa_lock(&lock);
+    while (wait_for_job(worker)) {
+        aa_job *job = worker->heap;
+        worker->heap = meld(job->left, job->right);
+        worker->ready--, worker->looking--, running++;
+        job->status = AA_RUNNING;
+        bool skipped = is_skipped(job);
+        int threads = worker->threads_per_job;
+        pthread_mutex_unlock(&lock);
+
+        job->started = aa_now();
+        if (!skipped) job->error = prologue_error ? prologue_error : aa_run(&job->work, threads, job->priority, &scratch);
+        job->ended = aa_now();
+
+        aa_lock(&lock);
+        worker->looking++, running--;
+        if (end(job)) {
+            pthread_mutex_unlock(&lock);
+            aa_bell_ring();
+            aa_lock(&lock);
+        }
+    }
+    worker->threads--, worker->looking--;
+    destroy_if_unused(worker);
+    pthread_mutex_unlock(&lock);
+    free(scratch.bytes);
+    return NULL;
+}
+
+aa_worker *aa_worker_new(int width, int threads, const aa_call *prologue, int prologue_length) {
+    aa_worker *worker = calloc(1, sizeof *worker);
+    if (!worker) return NULL;
+    worker->width = width;
+    worker->threads_per_job = threads;
+    worker->generation = generation;
+    worker->prologue_length = prologue_length;
+    for (int k = 0; k < prologue_length; k++) worker->prologue[k] = prologue[k];
+    aa_init_condition(&worker->woken);
+    return worker;
+}
+
+void aa_worker_set_threads(aa_worker *worker, int threads) {
+    aa_lock(&lock);
+    worker->threads_per_job = threads;
+    pthread_mutex_unlock(&lock);
+}
+
+void aa_worker_release(aa_worker *worker) {
+    if (worker->generation != generation) return; /* its sleepers stayed in the parent */
+    aa_lock(&lock);
+    worker->released = true;
+    pthread_cond_broadcast(&worker->woken);
+    destroy_if_unused(worker);
+    pthread_mutex_unlock(&lock);
+}
+
+void aa_submit(aa_job *job, aa_edge *edges, int64_t edge_count) {
+    aa_lock(&lock);
+    job->started = submitted++;
+    for (aa_edge *edge = edges; edge < edges + edge_count; edge++) {
+        aa_job *earlier = edge->job;
+        if (aa_has_ended(earlier)) {
+            job->stopped |= earlier->stopped || earlier->error;
+        } else {
+            *edge = (aa_edge){job, earlier->followers};
+            earlier->followers = edge;
+            job->unmet++;
+        }
+    }
+    bool ring = !job->unmet && !begin(job) && end(job);
+    pthread_mutex_unlock(&lock);
+    if (ring) aa_bell_ring();
+}
+
+void aa_want(aa_job *job) {
+    aa_lock(&lock);
+    bool ring = !job->wanted && aa_has_ended(job);
+    job->wanted = true;
+    pthread_mutex_unlock(&lock);
+    if (ring) aa_bell_ring();
+}
+
+bool aa_withdraw(aa_job *job) {
+    aa_lock(&lock);
+    bool withdrawn = job->status == AA_WAITING && !job->essential;
+    job->stopped |= withdrawn;
+    pthread_mutex_unlock(&lock);
+    return withdrawn;
+}
+
+bool aa_has_ended_jobs(void) { return first_ended != NULL; }
+
+aa_job *aa_reap(void) {
+    if (!first_ended) return NULL;
+    aa_lock(&lock);
+    aa_job *jobs = first_ended;
+    first_ended = last_ended = NULL;
+    pthread_mutex_unlock(&lock);
+    return jobs;
+}
+
+bool aa_halt(int64_t timeout) {
+    aa_lock(&lock);
+    halted = true;
+    pthread_mutex_unlock(&lock);
+    for (int64_t deadline = aa_now() + timeout; running && aa_now() < deadline;) aa_bell_doze(aa_bell_rings(), 1000000);
+    return !running;
+}
+
+void aa_worker_reset(void) {
+    pthread_mutex_init(&lock, NULL);
+    first_ended = last_ended = NULL;
+    running = 0;
+    generation++;
+}
