@@ -137,7 +137,9 @@ static void *serve(void *argument) {
     while (wait_for_job(worker)) {
         aa_job *job = worker->heap;
         worker->heap = meld(job->left, job->right);
-        worker->ready--, worker->looking--, running++;
+        worker->ready--;
+        worker->looking--;
+        running++;
         job->status = AA_RUNNING;
         bool skipped = is_skipped(job);
         int threads = worker->threads_per_job;

@@ -1,0 +1,28 @@
+"""Tasks, their dependencies and failures, and waiting for them. Imports only `_native`."""
+
+from .host import HostCall, arrays_in, host_call
+from .internal import Preparation, Procedure, Signal, Steps, signal, step
+from .joins import all_of, drain
+from .operation import Group, Lane, Operation
+from .task import After, Task, dependencies, elapsed
+
+__all__ = [
+    "After",
+    "Group",
+    "HostCall",
+    "Lane",
+    "Operation",
+    "Preparation",
+    "Procedure",
+    "Signal",
+    "Steps",
+    "Task",
+    "all_of",
+    "arrays_in",
+    "dependencies",
+    "drain",
+    "elapsed",
+    "host_call",
+    "signal",
+    "step",
+]

@@ -1,0 +1,369 @@
+"""The dependency graph of all unfinished tasks, and every change of a task's state.
+
+A task is HELD until each predecessor has settled, or is ISSUED on a lane that its own lane can
+wait for. So a chain of device work never returns to Python, and no device waits for Python.
+
+A task is *resolved* when its outcome is known, and SETTLED when it and the work ordered before it
+are over. Usually both happen at once. A skipped or withdrawn task is resolved at once but keeps its
+place until it settles, so that later work still follows the work before it.
+
+One lock guards it all. Changes are made inside `transaction` and work through lists, never by
+recursion. References are dropped and waiters woken only after the lock is released.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Final
+
+from .errors import ClosedError, DependencyError, TaskCancelled
+from .failure import Failure
+from .operation import Group
+
+if TYPE_CHECKING:
+    from .._native import Job
+    from .task import Task
+
+HELD: Final = 0
+STARTED: Final = 1  # running on the host
+SUSPENDED: Final = 2  # started, and waiting for a step of its own
+ISSUED: Final = 3
+SETTLED: Final = 4
+
+lock = threading.RLock()
+#: The groups that have unfinished tasks.
+busy: dict[Group, None] = {}
+#: If set, it is called when a group becomes busy.
+on_busy: Callable[[], None] | None = None
+#: Why no more tasks are taken, once the interpreter is exiting.
+closed: str | None = None
+
+_ready: deque[Task[Any]] = deque()
+_released: list[object] = []
+_wakeups: deque[Callable[[], object]] = deque()
+_advancing = False
+_submissions = 0
+
+
+class _Transaction:
+    def __enter__(self) -> None:
+        lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            advance_ready()
+        finally:
+            lock.release()
+        flush()
+
+
+transaction: Final = _Transaction()
+
+
+def flush() -> None:
+    """Do what had to wait for the lock's release. Arguments go first, so no waiter finds them held."""
+    _released.clear()
+    while _wakeups:
+        try:
+            wake = _wakeups.popleft()
+        except IndexError:  # another thread was faster
+            return
+        wake()
+
+
+def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]) -> None:
+    """Add a task. A failure in `after` always skips it, one in `order` only while it is unseen."""
+    global _submissions
+    if closed:
+        raise ClosedError(closed)
+    _submissions += 1
+    group, operation = task._group, task._operation
+    if not group.unfinished:
+        if on_busy is not None:
+            on_busy()
+        busy[group] = None
+    group.unfinished[task] = None
+    group.submitted += 1
+
+    failure = None
+    for earlier in order:
+        if earlier._taint is not None and not earlier._taint.seen:
+            failure = failure or earlier._taint
+        _link(earlier, task)
+    task._ordered = len(order)
+    task._predecessors = order
+    if after or operation.prerequisites:
+        after += operation.prerequisites
+        for earlier in after:
+            failure = failure or earlier._failure
+            _link(earlier, task)
+        task._predecessors += after
+    if failure is not None and not operation.tolerant:
+        _skip(task, failure)
+    _ready.append(task)
+
+
+def _link(earlier: Task[Any], later: Task[Any]) -> None:
+    if earlier._followers is not None:
+        earlier._followers.append(later)
+    elif earlier._state != SETTLED:
+        earlier._followers = [later]
+
+
+def advance_ready() -> None:
+    """Look again at the tasks whose predecessors have changed."""
+    global _advancing
+    if _advancing:
+        return
+    _advancing = True
+    try:
+        while _ready:
+            _advance(_ready[0])
+            _ready.popleft()  # only now, so that Ctrl-C cannot lose it
+    finally:
+        _advancing = False
+
+
+def _advance(task: Task[Any]) -> None:
+    state = task._state
+    if state != HELD and state != SUSPENDED:
+        return
+    operation, predecessors = task._operation, task._predecessors
+    cursor = task._cursor
+    while cursor < len(predecessors):
+        earlier = predecessors[cursor]
+        is_over = earlier._state == SETTLED or (earlier._resolved and cursor >= task._ordered)
+        if not is_over and not (
+            earlier._state == ISSUED
+            and operation.on_lane
+            and earlier._taint is None
+            and not task._resolved
+            and earlier._lane.kind is task._lane.kind
+        ):
+            task._cursor = cursor
+            if earlier._job is not None:
+                earlier._job.want()
+            return
+        cursor += 1
+
+    if task._resolved:
+        _settle(task)
+        return
+    task._state = STARTED
+    try:
+        if state == SUSPENDED:
+            task._handle()
+            return
+        if task._timed:
+            task._times = (monotonic(),) * 2
+        operation.start(task)
+    except Exception as error:
+        fail(task, error)
+
+
+def issued_predecessors(task: Task[Any]) -> list[Task[Any]]:
+    """What the lane must wait for before it runs a task that is starting."""
+    return [earlier for earlier in task._predecessors if earlier._state == ISSUED]
+
+
+def issue(task: Task[Any], job: Job) -> None:
+    """Note that the task's lane has it, and that it is over when `job` is."""
+    task._job = job
+    task._state = ISSUED
+    if task._waiters:
+        job.want()
+    if task._followers:
+        _ready.extend(task._followers)
+
+
+def hold(task: Task[Any], until: Task[Any]) -> None:
+    """Put a starting task back, to be started again after the internal task `until`."""
+    task._state = HELD
+    task._predecessors += (until,)
+    _link(until, task)
+    _ready.append(task)
+
+
+def suspend(task: Task[Any], until: Task[Any], resume: Callable[[], None]) -> None:
+    """Call `resume` for a started task once `until` is resolved, even by a failure."""
+    task._state = SUSPENDED
+    task._predecessors, task._ordered, task._cursor = (until,), 0, 0
+    task._handle = resume
+    _link(until, task)
+    _ready.append(task)
+
+
+def finish(task: Task[Any], value: Any = None) -> None:
+    """End a task that has started. If it was given an outcome before, that one stands."""
+    if not task._resolved:
+        task._value = value
+        _resolve(task)
+    _settle(task)
+
+
+def fail(task: Task[Any], error: BaseException) -> None:
+    """End a task that has started with `error`, and skip what depends on it."""
+    if not task._resolved:
+        if isinstance(error, StopIteration):  # cannot pass through a coroutine
+            stop, error = error, RuntimeError(f"{task._describe()} raised StopIteration")
+            error.__cause__ = stop
+        if not task._group.internal:
+            error.add_note(f"raised by {task._describe()}")
+        task._group.failed += 1
+        doom([task], Failure(error, task._describe(), seen=isinstance(error, TaskCancelled)))
+    _settle(task)
+
+
+def doom(tasks: list[Task[Any]], failure: Failure, error: BaseException | None = None) -> None:
+    """Give unresolved tasks `failure` as their outcome, and skip what depends on them."""
+    for task in tasks:
+        task._taint = failure
+        _resolve_badly(task, failure, error or failure.error)
+    failure.spread_at = _submissions
+    stack = list(tasks)
+    while stack:
+        earlier = stack.pop()
+        for task in earlier._followers or ():
+            if _is_stopped_by(failure, task, earlier):
+                _skip(task, failure)
+                stack.append(task)
+
+
+def _is_stopped_by(failure: Failure, task: Task[Any], earlier: Task[Any]) -> bool:
+    if task._state in (SUSPENDED, SETTLED) or task._operation.tolerant:
+        return False
+    taint = task._taint
+    if taint is None:
+        return True
+    # The task is stopped already, but if that has been seen there may be new work behind it.
+    nothing_new = failure.seen and taint.spread_at == _submissions
+    return taint.seen and taint is not failure and not nothing_new and earlier in task._predecessors
+
+
+def _skip(task: Task[Any], failure: Failure) -> None:
+    task._taint = failure
+    if task._resolved or task._essential:
+        task._group.add(failure, _skipped_error(task, failure))
+    else:
+        _resolve_badly(task, failure, _skipped_error(task, failure))
+
+
+def _skipped_error(task: Task[Any], failure: Failure) -> BaseException:
+    if task._lane is not None and (fault := task._lane.fault()):
+        return fault
+    error = DependencyError(
+        f"{task._describe()} was skipped, because {failure.culprit} raised "
+        f"{type(failure.error).__name__}; see the cause above"
+    )
+    error.__cause__ = failure.error
+    return error
+
+
+def _resolve_badly(task: Task[Any], failure: Failure, error: BaseException) -> None:
+    task._failure, task._value = failure, error
+    task._group.add(failure, error)
+    _resolve(task)
+    if task._state == HELD:
+        # It keeps its place in the order, but no longer waits for its `after=`.
+        task._predecessors = task._predecessors[: task._ordered]
+        task._cursor = 0
+        _ready.append(task)
+        task._operation.dropped(task)
+
+
+def _resolve(task: Task[Any]) -> None:
+    task._resolved = True
+    if task._waiters:
+        _wakeups.extend(task._waiters)
+        task._waiters = None
+    if task._followers and task._failure:
+        _ready.extend(task._followers)
+
+
+def _settle(task: Task[Any]) -> None:
+    if task._state == SETTLED:
+        return
+    if task._timed and task._times and task._job is None:
+        task._times = (task._times[0], monotonic())
+    task._state = SETTLED
+    if task._followers:
+        _ready.extend(task._followers)
+    group = task._group
+    group.retire(task)
+    if not group.unfinished:
+        del busy[group]
+    _released.append(task._release())
+
+
+def withdraw(tasks: Iterable[Task[Any]], reason: str, *, abandon: bool = False) -> int:
+    """Cancel those of `tasks` that have not started or can be recalled, and give their number.
+
+    With `abandon`, also give up those that are waiting for a peer.
+    """
+    withdrawn, recalled = [], []
+    # Latest first, or a worker would skip the later ones before they could be withdrawn.
+    for task in reversed(list(tasks)):
+        operation = task._operation
+        if task._resolved or task._essential:
+            continue
+        if task._state == ISSUED:
+            if task._lane.withdraw(task):
+                withdrawn.append(task)
+        elif task._state == HELD:
+            withdrawn.append(task)
+        elif operation.recall(task) or (abandon and operation.external):
+            recalled.append(task)
+    if withdrawn or recalled:
+        cancelled = Failure(TaskCancelled(reason), "an earlier task", seen=True)
+        doom(withdrawn + recalled, cancelled)
+        for task in recalled:
+            task._operation.dropped(task)
+            _settle(task)
+    return len(withdrawn) + len(recalled)
+
+
+def ancestors(task: Task[Any]) -> Iterator[Task[Any]]:
+    """The task, if unresolved, and the unsettled tasks that it waits for."""
+    visited, stack = {task}, [] if task._resolved else [task]
+    while stack:
+        task = stack.pop()
+        yield task
+        for earlier in task._predecessors:
+            if earlier._state != SETTLED and earlier not in visited:
+                visited.add(earlier)
+                stack.append(earlier)
+
+
+def add_waiter(task: Task[Any], wake: Callable[[], object]) -> bool:
+    """Have `wake` called, on any thread, when the task is resolved. False if it is already."""
+    with lock:
+        if task._resolved:
+            return False
+        if task._waiters is None:
+            task._waiters = []
+        task._waiters.append(wake)
+        if task._job is not None:
+            task._job.want()
+        return True
+
+
+def remove_waiter(task: Task[Any], wake: Callable[[], object], *, cancelled: bool) -> None:
+    with transaction:
+        if task._waiters:
+            task._waiters.remove(wake)
+            needed = task._waiters or any(not later._resolved for later in task._followers or ())
+            if cancelled and not needed:
+                task._operation.unwanted(task)
+
+
+def reset() -> None:
+    """Forget the parent's tasks, in a forked child."""
+    global _advancing
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+    _advancing = False
+    busy.clear()
+    _ready.clear()
+    _wakeups.clear()

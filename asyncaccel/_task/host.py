@@ -1,0 +1,171 @@
+"""Operations that run users' Python functions."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from . import graph
+from .errors import ClosedError, Error, TaskCancelled
+from .loops import call_on_loop, running_loop
+from .operation import Operation
+from .stand_in import stand_in
+from .task import Task
+from .threads import host_threads
+
+
+def arrays_in(values: Sequence[Any]) -> Iterator[Any]:
+    """The arrays among `values`, in tuples and lists too."""
+    for value in values:
+        if isinstance(value, tuple | list):
+            yield from arrays_in(value)
+        elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+            yield value
+
+
+class HostCall(Operation):
+    """Calls a function on a host thread. A Task among the arguments stands for its result."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...] = ()) -> None:
+        self.function = function
+        self.args = args
+        self.context = contextvars.copy_context()
+
+    @property
+    def label(self) -> str:
+        function = getattr(self.function, "func", self.function)
+        return str(getattr(function, "__name__", type(function).__name__))
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return (), list(arrays_in(self.args))
+
+    def arguments(self) -> list[Any]:
+        return [arg._value if isinstance(arg, Task) else arg for arg in self.args]
+
+    def start(self, task: Task[Any]) -> None:
+        host_threads.run(partial(_run_on_this_thread, task))
+
+    def call(self, task: Task[Any]) -> Any:
+        """Runs on the host thread, without the lock."""
+        result = self.context.copy().run(self.function, *self.arguments())
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TypeError(
+                f"{self.label} returned a coroutine, which a thread cannot await; "
+                "give queue.host_task the `async def` itself, followed by its arguments"
+            )
+        return result
+
+    def returned(self, task: Task[Any], value: Any, error: BaseException | None) -> None:
+        graph.finish(task, value) if error is None else graph.fail(task, error)
+
+    def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
+        if getattr(_running, "task", None) is task:
+            return "which is the caller; submit from it without waiting, or make it detached"
+        return None
+
+
+_running = threading.local()
+
+
+def _run_on_this_thread(task: Task[Any]) -> None:
+    # No local refers to the operation: its arguments must be gone before waiters wake.
+    _running.task = task
+    value = error = None
+    try:
+        value = task._operation.call(task)  # type: ignore[attr-defined]
+    except BaseException as raised:
+        error = raised
+    _running.task = None
+    if not graph.closed:
+        with graph.transaction:
+            task._operation.returned(task, value, error)  # type: ignore[attr-defined]
+
+
+class _LoopCall(HostCall):
+    """Awaits an `async def` on the loop that submitted it."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        super().__init__(function, args)
+        self.thread = threading.get_ident()
+
+    def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
+        if threading.get_ident() == self.thread:
+            return "which runs on this thread's event loop; use `await` or `async with` instead"
+        return None
+
+
+class _AsyncioCall(_LoopCall):
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        super().__init__(function, args)
+        self.loop = asyncio.get_running_loop()
+
+    def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
+        return None if self.loop.is_closed() else super().needs_this_thread(task, forever)
+
+    def start(self, task: Task[Any]) -> None:
+        loop = self.loop
+
+        def fail_if_closed() -> None:
+            if loop.is_closed():
+                del stand_in.checks[fail_if_closed]
+                graph.fail(task, ClosedError("the event loop that submitted this task is closed"))
+
+        def ended(running: asyncio.Task[Any]) -> None:
+            with graph.transaction:
+                del stand_in.checks[fail_if_closed]
+                if running.cancelled():
+                    graph.fail(task, TaskCancelled("its event loop cancelled the coroutine"))
+                elif error := running.exception():
+                    graph.fail(task, error)
+                else:
+                    graph.finish(task, running.result())
+
+        def begin() -> None:
+            coroutine = _await_call(task)
+            # Not eager, even on a loop that prefers it: the lock may be held here.
+            task._handle = asyncio.Task(coroutine, loop=loop, context=context)
+            task._handle.add_done_callback(ended)
+
+        context = self.context.copy()
+        stand_in.checks[fail_if_closed] = None
+        call_on_loop(loop, begin)
+
+
+async def _await_call(task: Task[Any]) -> Any:
+    operation: Any = task._operation
+    return await operation.function(*operation.arguments())
+
+
+class _TrioCall(_LoopCall):
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        import anyio.lowlevel
+
+        super().__init__(function, args)
+        try:
+            self.token = anyio.lowlevel.current_token()
+        except RuntimeError:
+            raise Error(
+                f"{self.label} is an `async def`, and this thread has no event loop to run it on; "
+                "submit it from a coroutine, or pass a plain function"
+            ) from None
+
+    def call(self, task: Task[Any]) -> Any:
+        import anyio.from_thread
+
+        return anyio.from_thread.run(self.function, *self.arguments(), token=self.token)
+
+
+def host_call(function: Callable[..., Any], args: tuple[Any, ...]) -> HostCall:
+    if not (inspect.iscoroutinefunction(function) or _is_async_callable(function)):
+        return HostCall(function, args)
+    return _AsyncioCall(function, args) if running_loop() else _TrioCall(function, args)
+
+
+def _is_async_callable(function: object) -> bool:
+    return inspect.iscoroutinefunction(type(function).__call__)

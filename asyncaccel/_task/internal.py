@@ -1,0 +1,115 @@
+"""Tasks that users never see: the steps of larger operations, and one-off preparations."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypeVar, cast
+
+from . import graph, process
+from .operation import Group, Lane, Operation
+from .task import Task
+from .threads import host_threads
+
+T = TypeVar("T")
+Steps: TypeAlias = Generator[Task[Any], Any, T]
+
+_internal = Group("no queue", internal=True)
+process.after_fork.append(_internal.unfinished.clear)
+
+
+def step(
+    operation: Operation, lane: Lane | None = None, after: tuple[Task[Any], ...] = ()
+) -> Task[Any]:
+    """Run `operation` outside any queue's order."""
+    task: Task[Any] = Task(operation, _internal, lane)
+    with graph.transaction:
+        graph.submit(task, (), after)
+    return task
+
+
+class Signal(Operation):
+    """Does nothing until somebody ends its task with `graph.finish` or `graph.fail`."""
+
+    label = "signal"
+
+    def start(self, task: Task[Any]) -> None:
+        pass
+
+
+def signal() -> Task[Any]:
+    """A new internal task for the caller to end."""
+    return step(_SIGNAL)
+
+
+_SIGNAL = Signal()
+
+
+class Procedure(Operation):
+    """An operation in several steps, written as a generator.
+
+    The generator yields tasks, and gets back each one's result or exception. What it returns is
+    the result. It runs with the graph's lock held, on whichever thread makes progress.
+    """
+
+    __slots__ = ()
+
+    @abstractmethod
+    def steps(self, task: Task[Any]) -> Steps[Any]: ...
+
+    def start(self, task: Task[Any]) -> None:
+        _resume(task, self.steps(task), None)
+
+
+def _resume(task: Task[Any], steps: Steps[Any], ended: Task[Any] | None) -> None:
+    try:
+        if ended is None or ended._failure is None:
+            awaited = steps.send(ended and ended._value)
+        else:
+            ended._failure.see()
+            awaited = steps.throw(ended._failure.error)
+    except StopIteration as returned:
+        graph.finish(task, returned.value)
+    else:
+        graph.suspend(task, awaited, partial(_resume, task, steps, awaited))
+
+
+class Preparation(Generic[T]):
+    """Slow work that is done once and off the loop, such as a compile.
+
+    An operation that needs it takes over `prerequisites`, and calls `get` when it starts. A failure
+    thus becomes each such operation's own.
+    """
+
+    def __init__(self, prepare: Callable[[], T]) -> None:
+        #: None until it has succeeded.
+        self.value: T | None = None
+        #: None unless it has failed.
+        self.error: Exception | None = None
+        self.prerequisites: tuple[Task[Any], ...] = (signal(),)
+        host_threads.run(partial(self._run, prepare))
+
+    def _run(self, prepare: Callable[[], T]) -> None:
+        returned = threading.Event()
+        process.delicate_calls.add(returned)
+        try:
+            if not graph.closed:
+                self.value = prepare()
+        except Exception as error:
+            self.error = error
+        process.delicate_calls.discard(returned)
+        returned.set()
+        if not graph.closed:
+            with graph.transaction:
+                graph.finish(self.prerequisites[0])
+                self.prerequisites = ()
+
+    def get(self) -> T:
+        if self.error is None:
+            return cast(T, self.value)
+        own = copy.copy(self.error)  # each task adds its own note
+        own.__notes__ = list(getattr(self.error, "__notes__", ()))
+        raise own.with_traceback(self.error.__traceback__) from self.error.__cause__

@@ -1,0 +1,107 @@
+"""Tasks that stand for several others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from . import graph, process
+from .failure import Failure
+from .operation import Group, Operation
+from .task import After, Task, dependencies
+
+T = TypeVar("T")
+
+_loose = Group("no queue")
+process.after_fork.append(_loose.unfinished.clear)
+
+
+def _pass_on(task: Task[Any], failure: Failure, error: BaseException) -> None:
+    """End `task` with another task's exception, so that seeing one is seeing both."""
+    graph.doom([task], failure, error)
+    task._group.unseen.pop(failure, None)  # it is for the failed task's group to report
+    graph.finish(task)
+
+
+class _AllOf(Operation):
+    label = "all_of"
+    tolerant = True
+
+    def __init__(self, tasks: list[Task[Any]]) -> None:
+        self.tasks = tasks
+
+    def start(self, task: Task[Any]) -> None:
+        for item in (*self.tasks, *task._predecessors[len(self.tasks) :]):
+            if item._failure is not None:
+                _pass_on(task, item._failure, item._value)
+                return
+        graph.finish(task, [item._value for item in self.tasks])
+
+
+def all_of(
+    tasks: Iterable[Task[T]],
+    *,
+    after: After = None,
+    name: str | None = None,
+    timed: bool = False,
+    keep: object = None,
+) -> Task[list[T]]:
+    """A Task for the list of the results of `tasks`, at far less cost than `asyncio.gather`.
+
+    It waits for them all, and then raises the first failure in the list, if there is one.
+    """
+    items = list(tasks)
+    for item in items:
+        if not isinstance(item, Task):
+            raise TypeError(
+                f"all_of takes asyncaccel Tasks, not {type(item).__name__}; "
+                "use asyncio.gather for coroutines and futures"
+            )
+    task: Task[list[T]] = Task(_AllOf(items), _loose, None, name, timed, keep)
+    with graph.transaction:
+        # Latest first: the last task is mostly the last to end, so only its end needs a wake-up.
+        graph.submit(task, (), (*reversed(items), *dependencies(after)))
+    return task
+
+
+class _Drain(Operation):
+    label = "drain"
+    tolerant = True
+    cancellable = False
+
+    def __init__(self, group: Group, report: bool, then: Callable[[], None] | None) -> None:
+        self.group = group
+        self.report = report
+        self.then = then
+
+    def start(self, task: Task[Any]) -> None:
+        if self.then is not None:
+            self.then()
+        failures = list(self.group.unseen.items()) if self.report else []
+        failures += [
+            (earlier._failure, earlier._value)
+            for earlier in task._predecessors[task._ordered :]
+            if earlier._failure is not None
+        ]
+        _pass_on(task, *failures[0]) if failures else graph.finish(task)
+
+
+def drain(
+    group: Group,
+    after: After = None,
+    name: str | None = None,
+    timed: bool = False,
+    keep: object = None,
+    *,
+    report: bool = True,
+    then: Callable[[], None] | None = None,
+) -> Task[None]:
+    """A Task for all of the group's tasks so far, which raises its first unseen failure.
+
+    `then` is called, with the graph's lock held, once they have settled.
+    """
+    task: Task[None] = Task(_Drain(group, report, then), _loose, None, name, timed, keep)
+    earlier = dependencies(after)
+    with graph.transaction:
+        graph.submit(task, tuple(reversed(group.unfinished)), earlier)
+    return task

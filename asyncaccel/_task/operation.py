@@ -1,0 +1,106 @@
+"""What a task does, where it runs and whom it belongs to."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from .failure import Report
+
+if TYPE_CHECKING:
+    from .task import Task
+
+
+class Operation(ABC):
+    """An immutable description of some work. What belongs to one run of it lives on the Task.
+
+    The methods are called with the graph's lock held, on any thread, and must not block.
+    """
+
+    __slots__ = ()
+
+    #: The lane orders it after issued work by itself, so it can start before that work has ended.
+    on_lane: ClassVar[bool] = False
+    #: It starts once its predecessors have ended, whether or not they failed.
+    tolerant: ClassVar[bool] = False
+    #: It may wait for ever on something outside this process's devices, such as a peer.
+    external: ClassVar[bool] = False
+    #: `Task.cancel` may withdraw it. (`Queue.cancel` withdraws the others too.)
+    cancellable: ClassVar[bool] = True
+    #: It starts together with adjacent messages on its queue, unless their buffers conflict.
+    is_message: ClassVar[bool] = False
+    #: Internal tasks that must end first, such as a compile. They never fail.
+    prerequisites: tuple[Task[Any], ...] = ()
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """The default name of its tasks."""
+
+    @abstractmethod
+    def start(self, task: Task[Any]) -> None:
+        """Begin, and see to it that `graph.issue`, `graph.finish` or `graph.fail` follows.
+
+        An exception fails the task.
+        """
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The arrays that it reads, and those that it may write."""
+        return (), ()
+
+    def recall(self, task: Task[Any]) -> bool:
+        """Take back work that has started, if that leaves no trace, and say whether it did."""
+        return False
+
+    def dropped(self, task: Task[Any]) -> None:  # noqa: B027
+        """Hear that the task was skipped, withdrawn, recalled or abandoned."""
+
+    def unwanted(self, task: Task[Any]) -> None:  # noqa: B027
+        """Hear that the task's only waiter was cancelled, and that nothing depends on it."""
+
+    def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
+        """Why the task cannot end while the calling thread blocks, if that is so."""
+        return None
+
+
+class Lane(ABC):
+    """A backend's way of running work without Python: a CUDA stream, or a CPU worker."""
+
+    __slots__ = ()
+
+    #: Lanes of one kind can wait for each other's work without Python.
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def reap(self, task: Task[Any]) -> Any:
+        """Give the result of a task whose job has ended, or raise its exception."""
+
+    def withdraw(self, task: Task[Any]) -> bool:
+        """Skip an issued task and those that follow it, if possible, and say whether it was."""
+        return False
+
+    def fault(self) -> BaseException | None:
+        """A new exception for a task that cannot run because the device has faulted, if it has."""
+        return None
+
+
+class Group(Report):
+    """The unfinished tasks and the unseen failures of one queue or communicator."""
+
+    def __init__(self, description: str, *, internal: bool = False) -> None:
+        super().__init__()
+        self.description = description
+        self.internal = internal
+        self.unfinished: dict[Task[Any], None] = {}
+        self.submitted = 0
+        self.failed = 0
+        #: The tasks that the next one follows, in a group that keeps an order.
+        self.tail: tuple[Task[Any], ...] = ()
+
+    def retire(self, task: Task[Any]) -> None:
+        del self.unfinished[task]
+        if not self.unfinished:
+            self.unfinished.clear()  # gives back the table of a long backlog
+            # A failure must still stop the next task; a result must not be kept alive.
+            self.tail = tuple(t for t in self.tail if t._taint) if self.unseen else ()

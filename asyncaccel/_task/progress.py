@@ -1,0 +1,147 @@
+"""The one function that moves tasks on, and waiting by calling it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from .. import _native
+from . import graph
+from .errors import Error
+
+if TYPE_CHECKING:
+    from .task import Task
+
+#: How long a waiter spins before it sleeps.
+SPIN_SECONDS = 50e-6
+#: Pollers are called without pause for this long after their last news, and then at intervals.
+#: Event loops cannot time less than a millisecond.
+_EAGER_SECONDS = 0.02
+_POLL_INTERVAL = 0.001
+#: Python runs signal handlers only between our sleeps.
+_LONGEST_DOZE = 0.05
+
+#: Functions for work that cannot ring the bell, such as MPI's. They run with the graph's lock held
+#: and say whether anything moved.
+_pollers: dict[Callable[[], bool], None] = {}
+_eager_until = 0.0
+_reaped: list[Task[Any]] = []
+#: The threads that are inside `block_on`.
+blocked: set[int] = set()
+
+
+def progress() -> None:
+    """End the tasks whose jobs have ended, poll, and start what that makes ready."""
+    global _eager_until
+    with graph.lock:
+        _native.reap(_reaped)
+        if _reaped:
+            _end_reaped()
+        if _pollers:
+            for poll in tuple(_pollers):
+                if poll():
+                    _eager_until = monotonic() + _EAGER_SECONDS
+        graph.advance_ready()
+    graph.flush()
+
+
+def _end_reaped() -> None:
+    for task in _reaped:
+        if task._state != graph.SETTLED:  # else Ctrl-C interrupted an earlier pass
+            try:
+                value = task._lane.reap(task)
+            except Exception as error:
+                graph.fail(task, error)
+            else:
+                graph.finish(task, value)
+    _reaped.clear()
+
+
+def start_polling(poll: Callable[[], bool]) -> None:
+    """Call `poll` in every `progress`, eagerly at first. Call this again for each new request."""
+    global _eager_until
+    now = monotonic()
+    must_tell = not _pollers or now > _eager_until
+    _pollers[poll] = None
+    _eager_until = now + _EAGER_SECONDS
+    if must_tell:
+        _native.ring()
+
+
+def stop_polling(poll: Callable[[], bool]) -> None:
+    _pollers.pop(poll, None)
+
+
+def poll_delay() -> float | None:
+    """How soon `progress` must be called again even if the bell does not ring."""
+    if not _pollers:
+        return None
+    return 0.0 if monotonic() < _eager_until else _POLL_INTERVAL
+
+
+def spin_on(task: Task[Any], deadline: float) -> bool:
+    """Make progress until the task is resolved or `deadline` has passed; say whether it is."""
+    while True:
+        if _pollers:
+            progress()
+            if task._resolved:
+                return True
+            _native.spin(None, 0, 0.0)
+        else:
+            # Without a job, it is a Python thread that will end the task, and that rings no bell.
+            job = task._job
+            _native.spin(job, _native.rings(), SPIN_SECONDS if job else 0.0)
+            progress()
+        if task._resolved or monotonic() > deadline:
+            return task._resolved
+
+
+def rest(rings: int, longest: float) -> None:
+    """Wait until there may be progress to make; `rings` is from before the last `progress`."""
+    delay = poll_delay()
+    if delay == 0:
+        _native.spin(None, rings, 0.0)
+    else:
+        _native.doze(rings, min(longest, delay or longest))
+
+
+def block_on(task: Task[Any], timeout: float | None = None) -> None:
+    """Make progress on this thread until the task is resolved."""
+    now = monotonic()
+    if task._resolved or spin_on(task, now + SPIN_SECONDS):
+        return
+    _refuse_deadlock(task, forever=timeout is None)
+    if not graph.add_waiter(task, _native.ring):
+        return
+    blocked.add(threading.get_ident())
+    try:
+        while True:
+            rings = _native.rings()
+            progress()
+            if task._resolved:
+                return
+            left = _LONGEST_DOZE if timeout is None else now + timeout - monotonic()
+            if left <= 0:
+                raise TimeoutError(f"{task._describe()} has not ended after {timeout} s")
+            rest(rings, min(left, _LONGEST_DOZE))
+    finally:
+        blocked.discard(threading.get_ident())
+        graph.remove_waiter(task, _native.ring, cancelled=False)
+
+
+def _refuse_deadlock(task: Task[Any], forever: bool) -> None:
+    with graph.lock:
+        for needed in graph.ancestors(task):
+            if not needed._resolved and (why := needed._operation.needs_this_thread(needed, forever)):
+                raise Error(
+                    f"blocking on {task._describe()} would never end: "
+                    f"it needs {needed._describe()}, {why}"
+                )
+
+
+def reset() -> None:
+    _pollers.clear()
+    _reaped.clear()
+    blocked.clear()

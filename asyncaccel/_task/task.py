@@ -1,0 +1,253 @@
+"""The handle on a piece of submitted work."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from collections.abc import Callable, Generator, Iterable
+from functools import partial
+from types import CodeType
+from typing import Any, Generic, TypeAlias, TypeVar, cast
+
+from . import graph
+from .errors import Error, TaskCancelled
+from .failure import Failure
+from .loops import attach_running_loop, call_on_loop, until_resolved
+from .operation import Group, Lane, Operation
+from .progress import block_on, progress
+
+T_co = TypeVar("T_co", covariant=True)
+After: TypeAlias = "Task[Any] | Iterable[Task[Any] | None] | None"
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class _Over(Operation):
+    """Stands in for a settled task's operation, so that its arguments can go."""
+
+    label = "task"
+
+    def start(self, task: Task[Any]) -> None:
+        raise Error("a task cannot start twice")
+
+
+_OVER = _Over()
+
+
+class Task(Generic[T_co]):
+    """Work that has been submitted. It runs whether or not it is awaited.
+
+    Any number of coroutines and threads may wait for it, on any loop. Cancelling an await stops
+    the waiting, not the work.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_code",
+        "_cursor",
+        "_essential",
+        "_failure",
+        "_followers",
+        "_group",
+        "_handle",
+        "_job",
+        "_keep",
+        "_lane",
+        "_name",
+        "_offset",
+        "_operation",
+        "_ordered",
+        "_predecessors",
+        "_resolved",
+        "_state",
+        "_taint",
+        "_timed",
+        "_times",
+        "_value",
+        "_waiters",
+    )
+
+    def __init__(
+        self,
+        operation: Operation,
+        group: Group,
+        lane: Lane | None = None,
+        name: str | None = None,
+        timed: bool = False,
+        keep: object = None,
+        essential: bool = False,
+    ) -> None:
+        self._operation = operation
+        self._group = group
+        self._lane: Any = lane
+        self._name = name
+        self._timed = timed
+        self._keep = keep
+        self._essential = essential  # never skipped or withdrawn
+        self._state = graph.HELD
+        self._resolved = False
+        self._value: Any = None  # the exception, if there is a failure
+        self._failure: Failure | None = None
+        self._taint: Failure | None = None  # stops the tasks ordered after this one
+        # The first `_ordered` come from a queue's order, the rest from `after=`.
+        self._predecessors: tuple[Task[Any], ...] = ()
+        self._ordered = 0
+        self._cursor = 0  # the predecessors before it no longer hold this task back
+        self._followers: list[Task[Any]] | None = None
+        self._waiters: list[Callable[[], object]] | None = None
+        self._job: Any = None
+        self._handle: Any = None  # the operation's or lane's own state for this run
+        self._times: tuple[float, float] | None = None
+        self._code: CodeType | None = None
+        if not group.internal:
+            frame = sys._getframe(2)
+            while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+                frame = frame.f_back
+            self._code, self._offset = frame.f_code, frame.f_lasti
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        yield from until_resolved(self)
+        return cast(T_co, self._value) if self._failure is None else self.result()
+
+    def wait(self, timeout: float | None = None) -> T_co:
+        """Block until the task has ended and give its result. Needs no event loop.
+
+        Raises `TimeoutError` after `timeout` seconds, and `Error` if the task needs this thread.
+        """
+        block_on(self, timeout)
+        return self.result()
+
+    def done(self) -> bool:
+        """Whether the task has a result or an exception."""
+        if not self._resolved:
+            progress()
+        return self._resolved
+
+    def result(self) -> T_co:
+        """Give the result or raise the exception; `asyncio.InvalidStateError` while pending."""
+        error = self.exception()
+        if self._failure is not None and error is not None:
+            # Each waiter's traceback starts from the task's, not from the previous waiter's.
+            own = error is self._failure.error
+            raise error.with_traceback(self._failure.traceback if own else None)
+        return cast(T_co, self._value)
+
+    def exception(self) -> BaseException | None:
+        """Give the exception, which then counts as seen; `asyncio.InvalidStateError` while pending."""
+        if not self.done():
+            raise asyncio.InvalidStateError(f"{self._describe()} has not ended; await it first")
+        if self._failure is None:
+            return None
+        with graph.lock:
+            self._failure.see()
+        return cast(BaseException, self._value)
+
+    def cancel(self) -> bool:
+        """Withdraw the task if its backend does not have it yet, and say whether that worked.
+
+        It then raises `TaskCancelled`, and what depends on it is skipped. A collective or an
+        exchange is never withdrawn, because its peers count on it.
+        """
+        with graph.transaction:
+            if self._state == graph.ISSUED or not self._operation.cancellable:
+                return False
+            return graph.withdraw([self], f"{self._describe()} was cancelled") > 0
+
+    def cancelled(self) -> bool:
+        """Whether the task was withdrawn."""
+        return self._failure is not None and isinstance(self._value, TaskCancelled)
+
+    @property
+    def name(self) -> str:
+        """The `name=` it was given, or else that of its kernel, function or kind."""
+        return self._operation.label if self._name is None else self._name
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds that it ran for on its device. Needs `timed=True`."""
+        started, ended = self._span()
+        return ended - started
+
+    def as_future(self) -> asyncio.Future[T_co]:
+        """An asyncio future of the running loop, for `asyncio.wait` and callbacks.
+
+        Cancelling it is like cancelling an await. A failure counts as seen once the future has it.
+        """
+        loop = asyncio.get_running_loop()
+        attach_running_loop()
+        future: asyncio.Future[T_co] = loop.create_future()
+
+        def deliver() -> None:
+            if not future.done():
+                error = self.exception()
+                future.set_exception(error) if error else future.set_result(self._value)
+
+        wake = partial(call_on_loop, loop, deliver)
+        if graph.add_waiter(self, wake):
+            future.add_done_callback(lambda _: graph.remove_waiter(self, wake, cancelled=True))
+        else:
+            deliver()
+        return future
+
+    def __repr__(self) -> str:
+        if not self._resolved:
+            state = "waiting" if self._state == graph.HELD else "started"
+        else:
+            state = "done" if self._failure is None else f"raised {type(self._value).__name__}"
+        return f"<Task {self.name!r} on {self._group.description}: {state}>"
+
+    def _span(self) -> tuple[float, float]:
+        if not self._timed:
+            raise Error(f"{self._describe()} was not timed; submit it with timed=True")
+        self.result()
+        return cast(tuple[float, float], self._times)
+
+    def _origin(self) -> str | None:
+        """The file and line that submitted it."""
+        if self._code is None:
+            return None
+        line = next((n for _, end, n in self._code.co_lines() if self._offset < end), None)
+        return f"{self._code.co_filename}:{line}"
+
+    def _describe(self) -> str:
+        origin = self._origin()
+        where = f" on {self._group.description} (submitted at {origin})" if origin else ""
+        return f"task {self.name!r}{where}"
+
+    def _release(self) -> object:
+        """Let go of all but the outcome, and give what was held, for dropping outside the lock."""
+        held = self._operation, self._keep, self._handle, self._predecessors
+        if self._name is None:
+            self._name = self._operation.label
+        self._operation, self._predecessors = _OVER, ()
+        self._keep = self._handle = self._job = self._followers = None
+        return held
+
+
+def dependencies(after: After) -> tuple[Task[Any], ...]:
+    """The tasks in an `after=` argument."""
+    if after is None:
+        return ()
+    if isinstance(after, Task):
+        return (after,)
+    items = after if isinstance(after, Iterable) else (after,)
+    tasks = tuple(task for task in items if task is not None)
+    for task in tasks:
+        if not isinstance(task, Task):
+            raise TypeError(
+                f"after= takes asyncaccel Tasks, not {type(task).__name__}; to wait for something "
+                "else, await it in an `async def` given to queue.host_task"
+            )
+    return tasks
+
+
+def elapsed(start: Task[Any], end: Task[Any]) -> float:
+    """The seconds between the ends of two finished tasks of one device, both with `timed=True`."""
+    devices = [getattr(task._lane, "device", None) for task in (start, end)]
+    if devices[0] is not devices[1]:
+        raise TypeError(
+            f"tasks {start.name!r} and {end.name!r} ran on {devices[0]} and {devices[1]}, "
+            "whose clocks differ; time markers on one device instead"
+        )
+    return end._span()[1] - start._span()[1]
