@@ -1,0 +1,102 @@
+"""The disk cache of compiled code.
+
+An entry is named by a digest of all that went into it and appears by an atomic rename, so any
+number of processes can share the folder without locks. The cache is only ever a shortcut: an
+entry that is damaged, or a folder that cannot be written, costs a compilation and nothing more.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .recipe import Recipe
+
+_TOOLS = ("numba", "llvmlite", "numpy", "nvidia_nvvm", "nvidia_cuda_nvcc")
+_CHECKSUM_BYTES = 32
+
+
+class Artefact(NamedTuple):
+    """Object code or PTX, with the facts (in JSON types) that its loader needs."""
+
+    code: bytes
+    facts: dict[str, Any]
+    portable: bool = True  # False if the code holds addresses of this process.
+
+
+def key_for(recipe: Recipe, *context: object) -> str | None:
+    """The name of `recipe` when compiled in `context`, or None if it must not be cached."""
+    if recipe.digest is None:
+        return None
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    parts = (recipe.digest, context, settings, _toolchain())
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def fetch(key: str | None, build: Callable[[], Artefact]) -> Artefact:
+    """The cached artefact, or else the one that `build` gives, which is then stored."""
+    if key is None:
+        return build()
+    path = _folder() / key
+    artefact = _read(path)
+    if artefact is None:
+        artefact = build()
+        if artefact.portable:
+            _write(path, artefact)
+    return artefact
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get("ASYNCACCEL_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "asyncaccel")
+
+
+def _read(path: Path) -> Artefact | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    if hashlib.sha256(payload).digest() != checksum:
+        return None
+    facts, _, code = payload.partition(b"\n")
+    return Artefact(code, json.loads(facts))
+
+
+def _write(path: Path, artefact: Artefact) -> None:
+    payload = json.dumps(artefact.facts).encode() + b"\n" + artefact.code
+    draft = path.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+@functools.cache
+def _toolchain() -> str:
+    """A digest of this package's compiler and of the versions of those it builds on.
+
+    Versions are read from folder names: importing Numba to ask would cost more than a hit saves.
+    """
+    digest = hashlib.sha256(sys.version.encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    for package in ("numba", "numba_cuda", "llvmlite", "numpy"):
+        spec = importlib.util.find_spec(package)
+        if spec is not None and spec.origin is not None:
+            origin = Path(spec.origin)
+            installed = [name for name in os.listdir(origin.parents[1]) if name.startswith(_TOOLS)]
+            digest.update(repr((sorted(installed), origin.stat().st_mtime_ns)).encode())
+    return digest.hexdigest()

@@ -1,0 +1,104 @@
+"""The loops of the CPU's entry points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numba.core import cgutils, types
+
+from ..exact import LIMBS
+from . import limbs
+from .emitter import BYTE, WORD, Emitter, word
+from .loop import Body, Loop
+from .totals import WORDS, ExactTotal, Total, word_array
+
+# Neighbouring indices add into different totals. That vectorises with no licence to reorder, for
+# any op, so a sum's bits depend neither on the processor nor on where the arrays happen to lie.
+LANES = 256
+
+
+class _Lanes:
+    """`LANES` independent copies of a total."""
+
+    def __init__(self, emitter: Emitter, total: Total) -> None:
+        self._emitter, self._total = emitter, total
+        self._cells = total.cells(emitter, LANES)
+        with emitter.loop(word(0), word(LANES)) as lane:
+            total.clear(emitter, self._cell(lane))
+
+    def _cell(self, lane: Any) -> Any:
+        return self._emitter.at(self._cells, lane, self._total.size)
+
+    def absorb(self, lane: Any, term: Any) -> None:
+        self._total.absorb(self._emitter, self._cell(lane), term)
+
+    def gather(self) -> Any:
+        """Fold the lanes into one cell, half onto half."""
+        emitter = self._emitter
+        with emitter.loop(word(1), word(LANES.bit_length()), cold=True) as level:
+            half = emitter.builder.lshr(word(LANES), level)
+            with emitter.loop(word(0), half, cold=True) as lane:
+                self._total.merge(emitter, self._cell(lane), self._cell(emitter.add(lane, half)))
+        return self._cells
+
+
+class _Tallies:
+    """An exact total, with one tally for each sign and exponent in front of it."""
+
+    def __init__(self, emitter: Emitter, total: ExactTotal) -> None:
+        self._emitter, self._total = emitter, total
+        self._cell = total.new_cell(emitter)
+        tallies = emitter.scratch(WORD, limbs.KEYS)
+        cgutils.memset(emitter.builder, tallies, word(8 * limbs.KEYS), BYTE(0))
+        self._arrays = (
+            word_array(emitter, self._cell, LIMBS),
+            word_array(emitter, tallies, limbs.KEYS),
+        )
+
+    def absorb(self, lane: Any, term: Any) -> None:
+        tally = self._total.compiler.compile_helper(limbs.tally_term, WORDS, WORDS, types.int64)
+        self._emitter.call(tally, *self._arrays, self._total.bits(self._emitter, term))
+
+    def gather(self) -> Any:
+        add = self._total.compiler.compile_helper(limbs.add_tallies, WORDS, WORDS)
+        self._emitter.call(add, *self._arrays)
+        return self._cell
+
+
+def emit_chunk(
+    emitter: Emitter, body: Body, loop: Loop, begin: Any, end: Any, partial: Any
+) -> None:
+    builder = emitter.builder
+    sinks = [
+        _Tallies(emitter, total) if isinstance(total, ExactTotal) else _Lanes(emitter, total)
+        for total in body.totals
+    ]
+
+    def run(count: Any, index_at: Callable[[Any], Any], cold: bool) -> None:
+        if not sinks:
+            with emitter.loop(word(0), count, cold=cold) as k:
+                loop.run(index_at(k))
+            return
+        with emitter.loop(word(0), count, word(LANES), cold=True) as first:
+            width = emitter.least(builder.sub(count, first), word(LANES))
+            with emitter.loop(word(0), width, cold=cold) as lane:
+                terms = loop.run(index_at(emitter.add(first, lane)))
+                for sink, term in zip(sinks, terms, strict=True):
+                    sink.absorb(lane, term)
+
+    with builder.if_then(builder.icmp_signed("<", begin, end)):
+        loop.walk.many(begin, end, run)
+    for total, sink in zip(body.totals, sinks, strict=True):
+        total.export(emitter, sink.gather(), total.cell_in(emitter, partial))
+
+
+def emit_merge(
+    emitter: Emitter, body: Body, loop: Loop, chunks: Any, stride: Any, partials: Any
+) -> None:
+    for place, total in enumerate(body.totals):
+        cell = total.new_cell(emitter)
+        with emitter.loop(word(0), chunks, cold=True) as chunk:
+            partial = emitter.at(partials, emitter.builder.mul(chunk, stride))
+            total.merge(emitter, cell, total.cell_in(emitter, partial))
+        loop.deliver(place, cell)

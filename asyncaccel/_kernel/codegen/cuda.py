@@ -1,0 +1,168 @@
+"""The CUDA compiler, and the only module that knows numba-cuda.
+
+An entry is a Python function of int64 words whose body is one intrinsic, in which the loop is
+emitted. So nothing depends on how numba-cuda would lay out an array or a tuple.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+
+from ..._task.errors import CompileError
+from ..cache import Artefact
+from ..cuda import OUT_OF_BOUNDS, Header
+from ..recipe import Recipe
+from ..signature import Packed
+from .compiler import Compiler, omitted
+from .cuda_loops import emit_entry
+from .emitter import WORD, Emitter, numba_type
+from .loop import Body, Loop
+
+try:
+    import numba_cuda  # noqa: F401  # Without it, `numba.cuda` is Numba's older, built-in target.
+except ImportError as error:
+    raise CompileError(
+        "compiling a Python kernel for CUDA needs numba-cuda; "
+        "install asyncaccel with its cuda12 or cuda13 extra"
+    ) from error
+
+from numba.cuda import cgutils, compile_ptx, extending, nvvmutils
+from numba.cuda.compiler import compile_cuda
+from numba.cuda.core.callconv import CUDACallConv
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvrtc
+from numba.cuda.target import CUDATargetContext
+
+
+class _CudaCompiler(Compiler):
+    target = "CUDA"
+    cgutils = cgutils
+
+    def __init__(self, recipe: Recipe, capability: tuple[int, int]) -> None:
+        super().__init__(recipe)
+        # A GPU that is newer than the toolkit runs the PTX of an older one.
+        known = [known for known in nvrtc.get_supported_ccs() if known <= capability]
+        self._capability = max(known, default=capability)
+
+    def compile_python(self, function: FunctionType, argument_types: tuple[Any, ...]) -> Any:
+        return compile_cuda(function, None, argument_types, forceinline=True, cc=self._capability)
+
+    def intrinsic(self, definition: Callable[..., Any], **options: bool) -> Any:
+        return extending._intrinsic(target="cuda", **options)(definition)
+
+    def atomic_float_add(self, builder: Any, pointer: Any, value: Any) -> Any:
+        if isinstance(value.type, ir.FloatType):
+            add = nvvmutils.declare_atomic_add_float32(builder.module)
+        else:
+            add = nvvmutils.declare_atomic_add_float64(builder.module)
+        return builder.call(add, (pointer, value))
+
+    def entry(
+        self, count: int, emit: Callable[[Any, Any, list[Any]], Emitter], facts: dict[str, Any]
+    ) -> Artefact:
+        """The PTX of a kernel with `count` words, whose body `emit` provides."""
+        failures: list[CompileError] = []
+
+        def definition(typing_context: Any, words: Any) -> Any:
+            def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+                try:
+                    emitter = emit(context, builder, cgutils.unpack_tuple(builder, args[0], count))
+                except CompileError as error:
+                    failures.append(error)
+                    raise
+                context.add_linking_libs(emitter.libraries)
+                return context.get_dummy_value()
+
+            return types.none(words), lower
+
+        names = "".join(f"w{place}, " for place in range(count))
+        namespace = {"__name__": "asyncaccel", "body": self.intrinsic(definition)}
+        exec(f"def entry({names}): body(({names}))", namespace)
+        entry = namespace["entry"]
+        entry.__qualname__ = re.sub(r"\W", "_", self.recipe.name)  # What profilers will show.
+        try:
+            ptx, _ = compile_ptx(entry, (types.int64,) * count, cc=self._capability)
+        except Exception as error:
+            raise failures[0] if failures else self.error(str(error)) from error
+        name = re.search(r"\.entry\s+([\w$]+)", ptx)
+        assert name is not None
+        return Artefact(ptx.encode(), {**facts, "entry": name[1]})
+
+
+def compile_loop(
+    recipe: Recipe, leading: tuple[Packed, ...], capability: tuple[int, int]
+) -> Artefact:
+    """Compile an `@aa.kernel` with the loop over its extent."""
+    with global_compiler_lock, _like_the_cpu(recipe.checked):
+        cuda = _CudaCompiler(recipe, capability)
+        body = Body(cuda, leading)
+        header_words = len(Header._fields)
+
+        def emit(context: Any, builder: Any, words: list[Any]) -> Emitter:
+            header = Header(*words[:header_words])
+
+            def report(status: Any) -> None:
+                # The thread carries on, since the rest of its block may wait for it at a barrier.
+                if recipe.checked:
+                    target = builder.inttoptr(header.status, WORD.as_pointer())
+                    builder.store(builder.sext(status.code, WORD), target)
+
+            emitter = Emitter(context, builder, report)
+            emit_entry(emitter, body, Loop(body, emitter, iter(words[header_words:])), header)
+            return emitter
+
+        return cuda.entry(header_words + body.words, emit, body.facts)
+
+
+def compile_native(recipe: Recipe, capability: tuple[int, int]) -> Artefact:
+    """Compile a kernel that finds its own index."""
+    with global_compiler_lock:
+        cuda = _CudaCompiler(recipe, capability)
+        compiled = cuda.compile(recipe.body, tuple(map(numba_type, recipe.arguments)))
+
+        def emit(context: Any, builder: Any, words: list[Any]) -> Emitter:
+            emitter, rest = Emitter(context, builder, lambda status: None), iter(words)
+            arguments = [emitter.unpack(packed, rest) for packed in recipe.arguments]
+            emitter.call(compiled, *arguments, defaults=omitted(recipe.body, len(arguments)))
+            return emitter
+
+        return cuda.entry(sum(packed.words for packed in recipe.arguments), emit, {})
+
+
+@contextlib.contextmanager
+def _like_the_cpu(checked: bool) -> Iterator[None]:
+    """Close two gaps between numba-cuda and Numba, while holding the compiler lock.
+
+    It has bounds checks but no way to ask for them, and rejects a `raise` with run-time values.
+    """
+
+    def check(context: Any, builder: Any, index: Any, size: Any, axis: Any = None) -> None:
+        with builder.if_then(builder.icmp_unsigned(">=", index, size), likely=False):
+            builder.ret(ir.IntType(32)(OUT_OF_BOUNDS))
+
+    def raise_without_values(self: Any, builder: Any, kind: Any, *args: Any, **kwargs: Any) -> None:
+        self.return_user_exc(builder, kind)
+
+    patches: list[tuple[Any, str, Any]] = [
+        (CUDACallConv, "return_dynamic_user_exc", raise_without_values)
+    ]
+    if checked:
+        patches += [
+            (CUDATargetContext, "enable_boundscheck", True),
+            (cgutils, "do_boundscheck", check),
+        ]
+    with contextlib.ExitStack() as undo:
+        for owner, name, replacement in patches:
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, replacement)
+        yield

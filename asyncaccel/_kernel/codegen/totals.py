@@ -1,0 +1,164 @@
+"""The running totals of a reduction. Each lives in a *cell*: memory laid out as its record field."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.np.numpy_support import from_dtype
+
+from ..exact import LIMBS
+from ..ops import EXACT_SUM, MAX, MIN, PROD, SUM, Op
+from ..recipe import Outcome
+from . import limbs
+from .compiler import Compiler
+from .emitter import BYTE, WORD, Emitter, extremum, word
+
+WORDS = types.Array(types.int64, 1, "C")
+
+
+class Total(ABC):
+    """One of the values of a reduction."""
+
+    def __init__(self, compiler: Compiler, outcome: Outcome, place: int, term_type: Any) -> None:
+        assert outcome.record.fields is not None
+        self.compiler = compiler
+        self.op: Op = outcome.ops[place]
+        self.term_type = term_type
+        field = outcome.record.fields[f"f{place}"]
+        self.dtype: np.dtype[Any] = field[0]
+        self.offset: int = field[1]
+        self.size = self.dtype.itemsize
+        self.type = from_dtype(self.dtype.base)
+
+    @staticmethod
+    def of(compiler: Compiler, outcome: Outcome, place: int, term_type: Any) -> Total:
+        kind = ExactTotal if outcome.ops[place] is EXACT_SUM else PlainTotal
+        return kind(compiler, outcome, place, term_type)
+
+    def cells(self, emitter: Emitter, count: int = 1) -> Any:
+        """Uninitialised cells on the stack."""
+        element = emitter.context.get_data_type(self.type)
+        return emitter.scratch(element, count * self.size // self.dtype.base.itemsize)
+
+    def new_cell(self, emitter: Emitter) -> Any:
+        cell = self.cells(emitter)
+        self.clear(emitter, cell)
+        return cell
+
+    def cell_in(self, emitter: Emitter, record: Any) -> Any:
+        return emitter.at(record, word(self.offset))
+
+    @abstractmethod
+    def clear(self, emitter: Emitter, cell: Any) -> None:
+        """Set a cell to the identity."""
+
+    @abstractmethod
+    def absorb(self, emitter: Emitter, cell: Any, term: Any) -> None:
+        """Combine a value that the kernel returned into a cell."""
+
+    @abstractmethod
+    def merge(self, emitter: Emitter, cell: Any, other: Any) -> None:
+        """Combine another cell into a cell."""
+
+    @abstractmethod
+    def export(self, emitter: Emitter, cell: Any, target: Any) -> None:
+        """Copy a cell to where it will be merged with others."""
+
+    @abstractmethod
+    def result(self, emitter: Emitter, cell: Any, result_type: Any) -> Any:
+        """The final value. The cell may be used up."""
+
+
+class PlainTotal(Total):
+    """A total that is one number."""
+
+    def clear(self, emitter: Emitter, cell: Any) -> None:
+        identity = self.op.identity_for(self.dtype).item()
+        constant = emitter.context.get_constant_generic(emitter.builder, self.type, identity)
+        emitter.store(cell, self.type, constant)
+
+    def absorb(self, emitter: Emitter, cell: Any, term: Any) -> None:
+        term = emitter.context.cast(emitter.builder, term, self.term_type, self.type)
+        self._update(emitter, cell, term)
+
+    def merge(self, emitter: Emitter, cell: Any, other: Any) -> None:
+        self._update(emitter, cell, emitter.load(other, self.type))
+
+    def export(self, emitter: Emitter, cell: Any, target: Any) -> None:
+        emitter.store(target, self.type, emitter.load(cell, self.type))
+
+    def result(self, emitter: Emitter, cell: Any, result_type: Any) -> Any:
+        value = emitter.load(cell, self.type)
+        return emitter.context.cast(emitter.builder, value, self.type, result_type)
+
+    def _update(self, emitter: Emitter, cell: Any, value: Any) -> None:
+        emitter.store(cell, self.type, self._combine(emitter, emitter.load(cell, self.type), value))
+
+    def _combine(self, emitter: Emitter, a: Any, b: Any) -> Any:
+        builder, context, op = emitter.builder, emitter.context, self.op
+        if op in (MIN, MAX):
+            return extremum(builder, op.name.lower(), self.type, a, b)
+        if op in (SUM, PROD):
+            if isinstance(self.type, types.Integer):  # Numba's own would make overflow undefined.
+                return builder.add(a, b) if op is SUM else builder.mul(a, b)
+            function = operator.add if op is SUM else operator.mul
+            return context.get_function(function, self.type(self.type, self.type))(builder, (a, b))
+        combine = self.compiled_combine()
+        returned = combine.signature.return_type
+        return context.cast(builder, emitter.call(combine, a, b), returned, self.type)
+
+    def compiled_combine(self) -> Any:
+        function = self.compiler.recipe.combines[self.op]
+        compiled = self.compiler.compile(function, (self.type, self.type))
+        returned = compiled.signature.return_type
+        if not isinstance(returned, (types.Number, types.Boolean)):
+            raise self.compiler.error(f"an Op must return a number, not {returned}", function)
+        return compiled
+
+
+class ExactTotal(Total):
+    """A total that is a row of limbs."""
+
+    def clear(self, emitter: Emitter, cell: Any) -> None:
+        cgutils.memset(emitter.builder, cell, word(self.size), BYTE(0))
+
+    def absorb(self, emitter: Emitter, cell: Any, term: Any) -> None:
+        add = self.compiler.compile_helper(limbs.add_term, WORDS, types.int64)
+        emitter.call(add, word_array(emitter, cell, LIMBS), self.bits(emitter, term))
+
+    def merge(self, emitter: Emitter, cell: Any, other: Any) -> None:
+        with emitter.loop(word(0), word(LIMBS), cold=True) as place:
+            mine, theirs = emitter.at(cell, place, 8), emitter.at(other, place, 8)
+            both = emitter.builder.add(*(emitter.load(limb, self.type) for limb in (mine, theirs)))
+            emitter.store(mine, self.type, both)
+
+    def export(self, emitter: Emitter, cell: Any, target: Any) -> None:
+        self.carry(emitter, cell)
+        self.clear(emitter, target)
+        self.merge(emitter, target, cell)
+
+    def result(self, emitter: Emitter, cell: Any, result_type: Any) -> Any:
+        builder = emitter.builder
+        self.carry(emitter, cell)
+        rounded = self.compiler.compile_helper(limbs.rounded_bits, WORDS, types.boolean)
+        to_odd = ir.IntType(1)(result_type in (types.float32, types.complex64))
+        bits = emitter.call(rounded, word_array(emitter, cell, LIMBS), to_odd)
+        value = builder.bitcast(bits, ir.DoubleType())
+        return emitter.context.cast(builder, value, types.float64, result_type)
+
+    def bits(self, emitter: Emitter, term: Any) -> Any:
+        value = emitter.context.cast(emitter.builder, term, self.term_type, types.float64)
+        return emitter.builder.bitcast(value, WORD)
+
+    def carry(self, emitter: Emitter, cell: Any) -> None:
+        carry = self.compiler.compile_helper(limbs.carry, WORDS)
+        emitter.call(carry, word_array(emitter, cell, LIMBS))
+
+
+def word_array(emitter: Emitter, address: Any, count: int) -> Any:
+    return emitter.array(WORDS, address, [word(count)], [word(8)])

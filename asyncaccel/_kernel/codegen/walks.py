@@ -1,0 +1,173 @@
+"""From positions in an extent to the indices that the kernel gets."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from numba.core import cgutils, types
+
+from ..extents import Grouped, Listed
+from ..signature import Array, Group, Packed, Scalar
+from .emitter import WORD, Emitter, numba_type, word
+
+Visit = Callable[[Any], None]
+# Emits a loop that visits `index_at(k)` for each k below `count`: (count, index_at, cold).
+Run = Callable[[Any, Callable[[Any], Any], bool], None]
+
+# Numba lets a negative index count from the end, and that test keeps a loop from being
+# vectorised. So the first few indices get a loop of their own, after which LLVM can prove that
+# neither `i` nor a neighbour down to `i - MARGIN` is negative.
+MARGIN = 4
+
+
+def index_type(extent: Packed) -> Any:
+    """The type of the kernel's first argument."""
+    assert isinstance(extent, Group)
+    axes = extent.items[0] if extent.kind is Listed else extent
+    if isinstance(axes, Group) and axes.kind is tuple and not isinstance(axes.items[0], Scalar):
+        return types.UniTuple(types.int64, len(axes.items))
+    return types.int64
+
+
+class Walk(ABC):
+    """An extent, read from its words."""
+
+    def __init__(self, emitter: Emitter, extent: Group) -> None:
+        self.emitter = emitter
+        self._is_tuple = isinstance(index_type(extent), types.UniTuple)
+
+    @staticmethod
+    def read(emitter: Emitter, extent: Packed, words: Iterator[Any]) -> Walk:
+        assert isinstance(extent, Group)
+        if extent.kind is Grouped:
+            return _Groups(emitter, extent, words)
+        return (_List if extent.kind is Listed else _Box)(emitter, extent, words)
+
+    @abstractmethod
+    def one(self, position: Any, visit: Visit) -> None:
+        """Visit what one position stands for, as a GPU thread does."""
+
+    @abstractmethod
+    def many(self, begin: Any, end: Any, run: Run) -> None:
+        """Cover a non-empty range of positions with simple loops, as a CPU thread does."""
+
+    def _index(self, coordinates: list[Any]) -> Any:
+        if self._is_tuple:
+            return cgutils.pack_array(self.emitter.builder, coordinates, WORD)
+        return coordinates[0]
+
+    def _table(self, packed: Packed, words: Iterator[Any]) -> Callable[[Any], Any]:
+        """A reader for a contiguous array of integers."""
+        assert isinstance(packed, Array)
+        emitter, dtype = self.emitter, numba_type(packed).dtype
+        address, _, _ = emitter.array_parts(packed, words)
+        return lambda k: emitter.builder.sext(
+            emitter.load(emitter.at(address, k, packed.dtype.itemsize), dtype), WORD
+        )
+
+
+class _Box(Walk):
+    def __init__(self, emitter: Emitter, extent: Group, words: Iterator[Any]) -> None:
+        super().__init__(emitter, extent)
+        axes = extent.items if self._is_tuple else (extent,)
+        self._axes = [[next(words) for _ in range(axis.words)] for axis in axes]
+        self._sizes = [axis[1] for axis in self._axes]
+
+    def _along(self, axis: list[Any], offset: Any) -> Any:
+        start, _, *step = axis
+        return self.emitter.add(start, self.emitter.builder.mul(offset, *step) if step else offset)
+
+    def one(self, position: Any, visit: Visit) -> None:
+        offsets = self.emitter.unravel(position, self._sizes)
+        visit(self._index(list(map(self._along, self._axes, offsets))))
+
+    def many(self, begin: Any, end: Any, run: Run) -> None:
+        emitter, builder = self.emitter, self.emitter.builder
+        if len(self._axes) == 1:
+            self._row([], begin, builder.sub(end, begin), run)
+            return
+        width = self._sizes[-1]
+        *outer, column = emitter.unravel(begin, self._sizes)
+        counters = [emitter.variable(offset) for offset in outer]
+        with emitter.loop(builder.sub(begin, column), end, width, cold=True) as row:
+            skipped = builder.sub(begin, emitter.least(row, begin))
+            count = builder.sub(emitter.least(width, builder.sub(end, row)), skipped)
+            offsets = [builder.load(counter) for counter in counters]
+            self._row(list(map(self._along, self._axes, offsets)), skipped, count, run)
+            carry = word(1)
+            for axis in reversed(range(len(counters))):
+                stepped = builder.add(offsets[axis], carry)
+                wraps = builder.icmp_signed("==", stepped, self._sizes[axis])
+                builder.store(builder.select(wraps, word(0), stepped), counters[axis])
+                carry = builder.zext(wraps, WORD)
+
+    def _row(self, outer: list[Any], offset: Any, count: Any, run: Run) -> None:
+        emitter, builder, axis = self.emitter, self.emitter.builder, self._axes[-1]
+
+        def anywhere(k: Any) -> Any:
+            return self._index([*outer, self._along(axis, emitter.add(offset, k))])
+
+        if len(axis) == 3:
+            run(count, anywhere, False)
+            return
+        past_margin = builder.sub(self._along(axis, offset), word(MARGIN))
+        head = emitter.least(builder.neg(emitter.least(past_margin, word(0))), count)
+        run(head, anywhere, True)
+        base = builder.and_(builder.add(past_margin, head), word(2**62 - 1))
+        run(
+            builder.sub(count, head),
+            lambda k: self._index([*outer, emitter.add(emitter.add(base, k), word(MARGIN))]),
+            False,
+        )
+
+
+class _List(Walk):
+    def __init__(self, emitter: Emitter, extent: Group, words: Iterator[Any]) -> None:
+        super().__init__(emitter, extent)
+        ids = extent.items[0]
+        columns = ids.items if isinstance(ids, Group) else (ids,)
+        self._columns = [self._table(column, words) for column in columns]
+
+    def _index_at(self, position: Any) -> Any:
+        return self._index([column(position) for column in self._columns])
+
+    def one(self, position: Any, visit: Visit) -> None:
+        visit(self._index_at(position))
+
+    def many(self, begin: Any, end: Any, run: Run) -> None:
+        count = self.emitter.builder.sub(end, begin)
+        run(count, lambda k: self._index_at(self.emitter.add(begin, k)), False)
+
+
+class _Groups(Walk):
+    def __init__(self, emitter: Emitter, extent: Group, words: Iterator[Any]) -> None:
+        super().__init__(emitter, extent)
+        spans, ids = extent.items
+        self._spans = self._table(spans, words)
+        self._ids = self._table(ids, words) if isinstance(ids, Array) else None
+
+    def _members(self, position: Any) -> tuple[Any, Callable[[Any], Any]]:
+        """The size of a group, and its k-th index."""
+        emitter, builder = self.emitter, self.emitter.builder
+        row = emitter.add(position, position)
+        first, last = self._spans(row), self._spans(emitter.add(row, word(1)))
+        # The masks change nothing, but tell LLVM that a face's number is not negative.
+        mask = word(2**62 - 1)
+        start, ids = builder.and_(first, mask), self._ids
+
+        def index_at(k: Any) -> Any:
+            place = emitter.add(start, k)
+            return place if ids is None else builder.and_(ids(place), mask)
+
+        return builder.sub(last, first), index_at
+
+    def one(self, position: Any, visit: Visit) -> None:
+        count, index_at = self._members(position)
+        with self.emitter.loop(word(0), count, cold=True) as k:
+            visit(index_at(k))
+
+    def many(self, begin: Any, end: Any, run: Run) -> None:
+        with self.emitter.loop(begin, end, cold=True) as position:
+            run(*self._members(position), False)

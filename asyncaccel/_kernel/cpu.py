@@ -1,0 +1,147 @@
+"""Machine code for the CPU: fetched or compiled, loaded, and its errors turned into exceptions.
+
+Loading needs LLVM but not Numba, unless the code calls into Numba's runtime.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+from typing import Any
+
+from . import cache
+from .recipe import Outcome, Recipe
+from .signature import parse
+
+NO_DETAILS = -1  # The error word of a failure that carries no exception.
+
+_loaded: dict[str, Library] = {}
+
+
+class _Raised(ctypes.Structure):
+    """What an error word points at: Numba's description of an exception."""
+
+    _fields_ = (
+        ("pickled", ctypes.c_void_p),
+        ("pickled_bytes", ctypes.c_int32),
+        ("run_time_values", ctypes.c_void_p),
+        ("unwrap", ctypes.c_void_p),
+        ("run_time_count", ctypes.c_int32),
+    )
+
+
+class Library:
+    """Object code in executable memory, which stays there as long as this object lives."""
+
+    def __init__(self, artefact: cache.Artefact) -> None:
+        import llvmlite.binding as llvm
+
+        self.facts = artefact.facts
+        if self.facts["needs_runtime"]:
+            from .codegen.cpu import start_runtime
+
+            start_runtime()
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(artefact.code))
+        self._engine.finalize_object()
+        if self.facts["environments"]:
+            from .codegen.cpu import ENVIRONMENT
+
+            for name in self.facts["environments"]:
+                slot = ctypes.c_void_p.from_address(self._engine.get_global_value_address(name))
+                slot.value = id(ENVIRONMENT)
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))
+
+
+class CpuCode:
+    """The entry points of one kernel, for one kind of extent and one set of argument types.
+
+    The packed words are: for a reduction its destination, then the extent, then the arguments.
+    `leading` is the signature of what precedes the arguments. A destination is either `out` or,
+    as an int, the address of one `outcome.record`. Building this may compile, which is slow.
+    """
+
+    def __init__(self, recipe: Recipe, leading: tuple[Any, ...]) -> None:
+        self._recipe = recipe
+        self._library = _library(recipe, leading)
+        self.chunk = self._library.address("chunk")
+        self.merge = 0
+        self.outcome: Outcome | None = None
+        if recipe.ops is not None:
+            self.merge = self._library.address("merge")
+            self.outcome = Outcome.of(recipe, *self._library.facts["returns"])
+
+    def exception(self, word: int) -> BaseException:
+        """The exception for an error word. Reading a word frees it, so read each only once."""
+        if word == NO_DETAILS:
+            return RuntimeError(f"kernel {self._recipe.name!r} failed inside Numba's runtime")
+        raised = _Raised.from_address(word)
+        kind, args, place = pickle.loads(ctypes.string_at(raised.pickled, raised.pickled_bytes))
+        if raised.run_time_count:
+            from .codegen.cpu import fill_in_arguments
+
+            args = fill_in_arguments(args, raised.unwrap, raised.run_time_values)
+        if kind is None:
+            return RuntimeError(f"kernel {self._recipe.name!r} has a bare `raise`")
+        # A class of `__main__` is pickled by value, and would come back as a mere lookalike.
+        kind = self._recipe.exceptions.get((kind.__module__, kind.__qualname__), kind)
+        try:
+            error: BaseException = kind(*args)
+        except Exception as unbuildable:
+            error = unbuildable
+        if place is None:
+            error.add_note(f"Raised in kernel {self._recipe.name!r}")
+        else:
+            error.add_note('Raised in {}, file "{}", line {}'.format(*place))
+        return error
+
+    def run_here(self, words: bytes, count: int) -> None:
+        """Run indices 0 to `count` of a plain launch on this thread, without the GIL."""
+        word, pointer = ctypes.c_int64, ctypes.c_void_p
+        chunk = ctypes.CFUNCTYPE(word, pointer, word, word, pointer)(self.chunk)
+        aligned = (word * (len(words) // 8)).from_buffer_copy(words)
+        if error := chunk(aligned, 0, count, None):
+            raise self.exception(error)
+
+
+def target_machine() -> Any:
+    """A new LLVM target machine for this processor."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, name, features = _processor()
+    relocation = {"x86": "static", "pow": "pic", "ppc": "pic"}.get(triple[:3], "default")
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=name, features=features, opt=2, reloc=relocation, jit=True
+    )
+
+
+def _processor() -> tuple[str, str, str]:
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot tell on every platform; the name then implies them.
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def _library(recipe: Recipe, leading: tuple[Any, ...]) -> Library:
+    packed = parse(leading)
+
+    def build() -> cache.Artefact:
+        from .codegen.cpu import compile_loop
+
+        return compile_loop(recipe, packed)
+
+    key = cache.key_for(recipe, packed, _processor())
+    if key in _loaded:
+        return _loaded[key]
+    artefact = cache.fetch(key, build)
+    library = Library(artefact)
+    if key is None or not artefact.portable:
+        return library
+    return _loaded.setdefault(key, library)

@@ -1,0 +1,82 @@
+"""PTX for CUDA devices, fetched from the cache or compiled.
+
+Every entry takes nothing but 64-bit words. An `@aa.kernel` has a `Header`, then, as on the CPU,
+a reduction's destination, the extent and the arguments. A `numba.cuda.jit` kernel has only its
+arguments.
+"""
+
+from __future__ import annotations
+
+import struct
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from . import cache
+from .recipe import Outcome, Recipe
+from .signature import parse
+
+MAX_BLOCK = 1024
+OUT_OF_BOUNDS = 2**30  # A status that none of Numba's own exceptions has.
+
+# What a block of a reduction does: run the kernel or merge partial totals, and where to store.
+SWEEP_TO_PARTIAL, SWEEP_TO_RESULT, MERGE_TO_RESULT = range(3)
+
+
+class Header(NamedTuple):
+    """The words that differ between the launches of one operation."""
+
+    begin: int
+    end: int
+    stage: int = 0
+    partials: int = 0  # The address of this launch's first partial total.
+    status: int = 0  # With bounds checks, the address of a word that a failing thread sets.
+
+    def words(self) -> bytes:
+        return _HEADER.pack(*self)
+
+
+_HEADER = struct.Struct(f"{len(Header._fields)}q")
+
+
+class Ptx(NamedTuple):
+    code: bytes
+    entry: str
+    outcome: Outcome | None = None
+
+
+def kernel_ptx(recipe: Recipe, leading: tuple[Any, ...], capability: tuple[int, int]) -> Ptx:
+    """The PTX of an `@aa.kernel`; `leading` is as for `CpuCode`. May compile, which is slow."""
+    packed = parse(leading)
+
+    def build() -> cache.Artefact:
+        from .codegen.cuda import compile_loop
+
+        return compile_loop(recipe, packed, capability)
+
+    code, facts, _ = cache.fetch(cache.key_for(recipe, packed, capability), build)
+    outcome = None if recipe.ops is None else Outcome.of(recipe, *facts["returns"])
+    return Ptx(code, facts["entry"], outcome)
+
+
+def native_ptx(
+    py_func: FunctionType, signature: tuple[Any, ...], capability: tuple[int, int]
+) -> Ptx:
+    """The PTX of a `numba.cuda.jit` kernel, which finds its own index. May compile."""
+    recipe = Recipe(py_func, signature, indexed=False)
+
+    def build() -> cache.Artefact:
+        from .codegen.cuda import compile_native
+
+        return compile_native(recipe, capability)
+
+    code, facts, _ = cache.fetch(cache.key_for(recipe, capability), build)
+    return Ptx(code, facts["entry"])
+
+
+def exception_for(status: int, kernel_name: str) -> Exception:
+    """The exception for a status word that a checked kernel has set."""
+    if status == OUT_OF_BOUNDS:
+        return IndexError(f"index is out of bounds in kernel {kernel_name!r}")
+    return RuntimeError(
+        f"kernel {kernel_name!r} raised an exception; run it on the CPU to see which"
+    )
