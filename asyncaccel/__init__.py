@@ -1,0 +1,69 @@
+"""An asyncio task scheduler for CUDA, CPUs and MPI.
+
+Kernels, copies, host functions and messages are all Tasks: a plain call submits one and returns
+at once, and it can be awaited or given to others as `after=`.
+"""
+
+from ._backend import Device, MemoryInfo, device, devices
+from ._kernel import (
+    EXACT_SUM,
+    MAX,
+    MIN,
+    PROD,
+    SUM,
+    Faces,
+    Indices,
+    Op,
+    atomic_add,
+    atomic_max,
+    atomic_min,
+    function,
+    kernel,
+    local_array,
+)
+from ._queue import Queue, Statistics
+from ._task import Task, all_of, elapsed
+from ._task.errors import (
+    ClosedError,
+    CommError,
+    CompileError,
+    DependencyError,
+    DeviceError,
+    Error,
+    RaceError,
+    TaskCancelled,
+)
+
+__all__ = [
+    "EXACT_SUM",
+    "MAX",
+    "MIN",
+    "PROD",
+    "SUM",
+    "ClosedError",
+    "CommError",
+    "CompileError",
+    "DependencyError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Faces",
+    "Indices",
+    "MemoryInfo",
+    "Op",
+    "Queue",
+    "RaceError",
+    "Statistics",
+    "Task",
+    "TaskCancelled",
+    "all_of",
+    "atomic_add",
+    "atomic_max",
+    "atomic_min",
+    "device",
+    "devices",
+    "elapsed",
+    "function",
+    "kernel",
+    "local_array",
+]

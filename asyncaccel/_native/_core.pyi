@@ -35,11 +35,11 @@ class Job:
 class Worker:
     """Runs up to `width` jobs at once, each on up to `threads` threads.
 
-    Each of its threads first calls the (function, argument) addresses in `prologue`.
+    Each of its threads first calls each (function's address, argument, by reference) in `prologue`.
     """
 
     def __new__(
-        cls, width: int = 1, threads: int = 1, prologue: tuple[tuple[int, int], ...] = ()
+        cls, width: int = 1, threads: int = 1, prologue: tuple[tuple[int, int, bool], ...] = ()
     ) -> Worker: ...
     def set_threads(self, threads: int, /) -> None: ...
     def submit(

@@ -92,6 +92,7 @@ struct aa_job {
 typedef struct {
     int (*function)(void *);
     void *argument;
+    bool by_reference; /* pass the address of an int with the argument's value instead */
 } aa_call;
 
 #define AA_MAX_PROLOGUE 4

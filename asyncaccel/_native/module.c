@@ -108,8 +108,9 @@ static PyObject *worker_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (width < 1 || threads < 1 || length > AA_MAX_PROLOGUE) return wrong_arguments("Worker");
     for (Py_ssize_t k = 0; k < length; k++) {
         unsigned long long function, argument;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(calls, k), "KK", &function, &argument)) return NULL;
-        prologue[k] = (aa_call){(int (*)(void *))(uintptr_t)function, (void *)(uintptr_t)argument};
+        int by_reference;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(calls, k), "KKp", &function, &argument, &by_reference)) return NULL;
+        prologue[k] = (aa_call){(int (*)(void *))(uintptr_t)function, (void *)(uintptr_t)argument, by_reference};
     }
     Worker *self = (Worker *)PyType_GenericAlloc(type, 0);
     if (!self || (self->worker = aa_worker_new(width, threads, prologue, (int)length))) return (PyObject *)self;

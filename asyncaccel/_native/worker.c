@@ -131,7 +131,8 @@ static void *serve(void *argument) {
     int64_t prologue_error = 0;
     for (int k = 0; k < worker->prologue_length && !prologue_error; k++) {
         aa_call call = worker->prologue[k];
-        prologue_error = call.function(call.argument);
+        int value = (int)(intptr_t)call.argument;
+        prologue_error = call.function(call.by_reference ? &value : call.argument);
     }
     aa_lock(&lock);
     while (wait_for_job(worker)) {

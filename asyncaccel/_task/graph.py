@@ -139,6 +139,7 @@ def _advance(task: Task[Any]) -> None:
         if not is_over and not (
             earlier._state == ISSUED
             and operation.on_lane
+            and state == HELD
             and earlier._taint is None
             and not task._resolved
             and earlier._lane.kind is task._lane.kind
@@ -215,6 +216,11 @@ def fail(task: Task[Any], error: BaseException) -> None:
         task._group.failed += 1
         doom([task], Failure(error, task._describe(), seen=isinstance(error, TaskCancelled)))
     _settle(task)
+
+
+def skip_started(task: Task[Any], failure: Failure) -> None:
+    """End a started task whose first step was skipped, as if the task itself had been."""
+    give_up([], [task], failure, _skipped_error(task, failure))
 
 
 def doom(tasks: list[Task[Any]], failure: Failure, error: BaseException | None = None) -> None:
@@ -317,12 +323,21 @@ def withdraw(tasks: Iterable[Task[Any]], reason: str, *, abandon: bool = False) 
         elif operation.recall(task) or (abandon and operation.external):
             recalled.append(task)
     if withdrawn or recalled:
-        cancelled = Failure(TaskCancelled(reason), "an earlier task", seen=True)
-        doom(withdrawn + recalled, cancelled)
-        for task in recalled:
-            task._operation.dropped(task)
-            _settle(task)
+        give_up(withdrawn, recalled, Failure(TaskCancelled(reason), "an earlier task", seen=True))
     return len(withdrawn) + len(recalled)
+
+
+def give_up(
+    in_place: list[Task[Any]],
+    at_once: list[Task[Any]],
+    failure: Failure,
+    error: BaseException | None = None,
+) -> None:
+    """Resolve tasks with `failure`. Those `in_place` settle in their turn, the others now."""
+    doom(in_place + at_once, failure, error)
+    for task in at_once:
+        task._operation.dropped(task)
+        _settle(task)
 
 
 def ancestors(task: Task[Any]) -> Iterator[Task[Any]]:

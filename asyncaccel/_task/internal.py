@@ -52,7 +52,10 @@ class Procedure(Operation):
     """An operation in several steps, written as a generator.
 
     The generator yields tasks, and gets back each one's result or exception. What it returns is
-    the result. It runs with the graph's lock held, on whichever thread makes progress.
+    the result. It runs with the graph's lock held, on whichever thread makes progress. If the task
+    is recalled or abandoned, the generator is dropped where it stands.
+
+    With `on_lane`, the first step must be `after=tuple(graph.issued_predecessors(task))`.
     """
 
     __slots__ = ()
@@ -68,6 +71,10 @@ def _resume(task: Task[Any], steps: Steps[Any], ended: Task[Any] | None) -> None
     try:
         if ended is None or ended._failure is None:
             awaited = steps.send(ended and ended._value)
+        elif ended._value is not ended._failure.error:
+            steps.close()
+            graph.skip_started(task, ended._failure)
+            return
         else:
             ended._failure.see()
             awaited = steps.throw(ended._failure.error)

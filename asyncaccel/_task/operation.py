@@ -21,15 +21,15 @@ class Operation(ABC):
     __slots__ = ()
 
     #: The lane orders it after issued work by itself, so it can start before that work has ended.
-    on_lane: ClassVar[bool] = False
+    on_lane: bool = False
     #: It starts once its predecessors have ended, whether or not they failed.
     tolerant: ClassVar[bool] = False
     #: It may wait for ever on something outside this process's devices, such as a peer.
-    external: ClassVar[bool] = False
+    external: bool = False
     #: `Task.cancel` may withdraw it. (`Queue.cancel` withdraws the others too.)
-    cancellable: ClassVar[bool] = True
+    cancellable: bool = True
     #: It starts together with adjacent messages on its queue, unless their buffers conflict.
-    is_message: ClassVar[bool] = False
+    is_message: bool = False
     #: Internal tasks that must end first, such as a compile. They never fail.
     prerequisites: tuple[Task[Any], ...] = ()
 

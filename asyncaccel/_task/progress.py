@@ -52,7 +52,7 @@ def _end_reaped() -> None:
         if task._state != graph.SETTLED:  # else Ctrl-C interrupted an earlier pass
             try:
                 value = task._lane.reap(task)
-            except Exception as error:
+            except BaseException as error:  # a user's function may have raised anything
                 graph.fail(task, error)
             else:
                 graph.finish(task, value)
@@ -134,7 +134,9 @@ def block_on(task: Task[Any], timeout: float | None = None) -> None:
 def _refuse_deadlock(task: Task[Any], forever: bool) -> None:
     with graph.lock:
         for needed in graph.ancestors(task):
-            if not needed._resolved and (why := needed._operation.needs_this_thread(needed, forever)):
+            if not needed._resolved and (
+                why := needed._operation.needs_this_thread(needed, forever)
+            ):
                 raise Error(
                     f"blocking on {task._describe()} would never end: "
                     f"it needs {needed._describe()}, {why}"

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from .. import _native
 from . import graph, progress
 from .loops import drivers
+from .threads import host_threads
 
 #: Even beside a running loop it looks in this often, to release the arguments of tasks that nobody
 #: awaits and to cover for a loop that is stuck in a long callback.
@@ -23,6 +25,8 @@ class StandIn:
     def reset(self) -> None:
         #: Called at each tick with the graph's lock held, for what no bell announces.
         self.checks: dict[Callable[[], None], None] = {}
+        #: Objects whose destructor may block. They are dropped on a host thread after the next tick.
+        self.discarded: deque[object] = deque()
         self._thread: threading.Thread | None = None
         self._roused = threading.Event()
         self._stopping = False
@@ -45,10 +49,16 @@ class StandIn:
                 for check in tuple(self.checks):
                     check()
                 self._roused.clear()
-                quiet_ticks = 0 if graph.busy or progress.poll_delay() is not None else quiet_ticks + 1
+                quiet_ticks = (
+                    0 if graph.busy or progress.poll_delay() is not None else quiet_ticks + 1
+                )
                 parking = quiet_ticks > _TICKS_BEFORE_PARKING and not self._stopping
                 if parking:
                     graph.on_busy, quiet_ticks = self._rouse, 0
+            if self.discarded:
+                host_threads.run(
+                    [self.discarded.popleft() for _ in range(len(self.discarded))].clear
+                )
             if parking:
                 self._roused.wait()
             elif progress.blocked or any(loop.is_running() for loop in tuple(drivers)):

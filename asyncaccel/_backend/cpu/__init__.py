@@ -1,0 +1,1 @@
+"""The CPU backend: native workers that run compiled chunk loops."""

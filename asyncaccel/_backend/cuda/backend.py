@@ -1,0 +1,227 @@
+"""One GPU as a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._kernel import Kernel, Op
+from ..._task import Operation, Task, arrays_in, step
+from ..arrays import Array
+from ..cpu.copies import HostThreadCopy
+from ..device import Backend, DeviceLane, MemoryInfo
+from ..layout import View
+from ..select import cuda_backends
+from . import copies, foreign, launch, native_kernels, staging
+from .calls import StreamCall
+from .gpu import Gpu
+from .lane import CudaLane, Marker
+from .strided import plan_copy, plan_fill
+
+_MARKER = Marker()
+
+
+class CudaBackend(Backend):
+    kind = "cuda"
+    xp = cupy
+    index: int
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.gpu = Gpu(index)
+        #: For `_native.pack`.
+        self.describe = partial(foreign.describe, index)
+        self._scratch_pool = cupy.cuda.MemoryPool()
+        self._watchers: dict[int, CudaLane] = {}
+
+    @cached_property
+    def properties(self) -> dict[str, Any]:
+        return dict(cupy.cuda.runtime.getDeviceProperties(self.index))
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return str(self.properties["name"].decode())
+
+    @property
+    def warp_size(self) -> int:  # type: ignore[override]
+        return int(self.properties["warpSize"])
+
+    @cached_property
+    def import_stream(self) -> Any:
+        """Other libraries make it wait for the arrays that they export. Nothing runs on it."""
+        with self.gpu.current():
+            return cupy.cuda.Stream(non_blocking=True)
+
+    def open_lane(
+        self, priority: int = 0, *, threads: int | None = None, stream: Any = None
+    ) -> DeviceLane:
+        if self.gpu.fault:
+            raise self.gpu.fault_error()
+        if stream is None:
+            return CudaLane(self, self.gpu, max(-8, min(0, priority)))
+        if (owner := foreign.device_of_stream(stream)) not in (None, self.index):
+            raise TypeError(f"the stream belongs to cuda:{owner}, not to cuda:{self.index}")
+        return CudaLane(self, self.gpu, priority, foreign.as_stream(stream))
+
+    def current_stream(self) -> int:
+        return int(cupy.cuda.get_current_stream(self.index).ptr)
+
+    def caller_work(
+        self, lane: DeviceLane | None, keep: object
+    ) -> tuple[Sequence[Task[Any]], object]:
+        noticed, tasks = foreign.noticed, []
+        streams, noticed.streams = noticed.streams, []
+        unpooled, noticed.unpooled = noticed.unpooled, []
+        for index, stream in {(self.index, self.current_stream()), *streams}:
+            owner: Any = self if index == self.index else cuda_backends()[index]
+            is_own = owner is self and stream == getattr(lane, "pointer", None)
+            if not is_own and foreign.is_busy(owner.gpu.context, stream):
+                tasks.append(owner.mark_foreign(stream))
+        if unpooled or (keep is not None and any(a is not None for a in arrays_in((keep,)))):
+            keep = foreign.FreedOffLoop((unpooled, keep))
+        return tasks, keep
+
+    def mark_foreign(self, stream: int) -> Task[Any]:
+        """A task for the work that somebody else has put on `stream` so far."""
+        if stream not in self._watchers:
+            self._watchers = {key: lane for key, lane in self._watchers.items() if not lane.idle}
+            self._watchers[stream] = CudaLane(
+                self, self.gpu, 0, foreign.Borrowed(stream), foreign=True
+            )
+        return step(_MARKER, self._watchers[stream])
+
+    def owner_of(self, array: Array) -> CudaBackend | None:
+        if isinstance(array, np.ndarray):
+            return None
+        index = array.data.device_id
+        return self if index == self.index else cuda_backends()[index]  # type: ignore[return-value]
+
+    def memory_info(self) -> MemoryInfo:
+        pools = (cupy.get_default_memory_pool(), self._scratch_pool)
+        with self.gpu.current():
+            free, total = cupy.cuda.runtime.memGetInfo()
+            used = sum(pool.used_bytes() for pool in pools)
+            return MemoryInfo(free, total, used, sum(pool.free_bytes() for pool in pools))
+
+    def trim(self) -> None:
+        with self.gpu.current():
+            for pool in (cupy.get_default_memory_pool(), self._scratch_pool, staging.pool):
+                pool.free_all_blocks()
+
+    def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        with self.gpu.current():
+            return staging.pinned(shape, dtype)
+
+    def scratch(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        # Whatever uses this pool's blocks holds them until it has ended, so they need no stream.
+        with self.gpu.current(cupy.cuda.Stream.null):
+            return self._allocate(self._scratch_pool.malloc, shape, dtype)
+
+    def empty(self, lane: DeviceLane, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        with self.gpu.current(lane.native):
+            return self._allocate(cupy.cuda.alloc, shape, dtype)
+
+    def _allocate(
+        self, malloc: Callable[[int], Any], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Array:
+        if self.gpu.fault:
+            raise self.gpu.fault_error()
+        size = prod(shape) * dtype.itemsize
+        for last_try in (False, True):
+            try:
+                if size <= self.properties["totalGlobalMem"]:
+                    return _array(shape, dtype, malloc(size))
+            except MemoryError:
+                if not last_try:
+                    self.trim()  # each pool frees only its own cache
+        free, total, used, _ = self.memory_info()
+        raise MemoryError(
+            f"cannot allocate {size:,} bytes for shape {shape} of {dtype} on {self.device}: "
+            f"{free:,} of {total:,} are free, and arrays of this process hold {used:,}"
+        )
+
+    def upload(self, lane: DeviceLane, snapshot: NDArray[Any]) -> tuple[Array, Operation | None]:
+        array = self.empty(lane, snapshot.shape, snapshot.dtype)
+        return array, self.copy(array, snapshot, fresh=True)
+
+    def copy(
+        self, dst: Array, src: Array, *, fresh: bool = False, result: Array | None = None
+    ) -> Operation:
+        return copies.copy(self, dst, src, fresh, result)
+
+    def copy_rows(
+        self,
+        dst: Array,
+        src: Array,
+        *,
+        dst_rows: Array | None = None,
+        src_rows: Array | None = None,
+    ) -> Operation:
+        lists = [rows for rows in (dst_rows, src_rows) if rows is not None]
+        addresses = [0 if rows is None else View.of(rows).pointer for rows in (dst_rows, src_rows)]
+        count = len(lists[0]) if lists else None
+        moves = plan_copy(self.gpu, View.of(dst), View.of(src), count, *addresses)
+        return copies.StreamMoves("copy_rows", [moves], (src, *lists), (dst,))
+
+    def fill(self, array: Array, item: NDArray[Any]) -> Operation:
+        owner = self.owner_of(array)
+        if owner is None:
+            return HostThreadCopy(array, item, None, "fill")
+        if owner is not self:
+            raise TypeError(
+                f"the array is on {owner.device} and the queue on {self.device}; "
+                "fill it on a queue of its own GPU"
+            )
+        moves = plan_fill(self.gpu, View.of(array), item.tobytes())
+        return copies.StreamMoves("fill", [moves], (), (array,))
+
+    def marker(self) -> Operation:
+        return _MARKER
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Operation:
+        return StreamCall(function, args)
+
+    def launch(
+        self,
+        kernel: Any,
+        extent: Any,
+        args: tuple[Any, ...],
+        block: Any,
+        grain: int | None,
+        shared_bytes: int,
+        lane: DeviceLane,
+    ) -> Operation:
+        module = launch if isinstance(kernel, Kernel) else native_kernels
+        return module.launch(self, kernel, extent, args, block, grain, shared_bytes)
+
+    def reduce(
+        self,
+        kernel: Kernel,
+        extent: Any,
+        args: tuple[Any, ...],
+        op: Op | tuple[Op, ...],
+        out: Any,
+        block: Any,
+        grain: int | None,
+        lane: DeviceLane,
+        partial: bool = False,
+    ) -> Operation:
+        return launch.reduce(self, kernel, extent, args, op, out, block, grain, partial)
+
+    def compile(self, kernel: Any, args: tuple[Any, ...], lane: DeviceLane) -> Operation:
+        module = launch if isinstance(kernel, Kernel) else native_kernels
+        return module.compile(self, kernel, args)
+
+
+def _array(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Any) -> Array:
+    try:
+        return cupy.ndarray(shape, dtype, memory)
+    except ValueError as error:
+        raise TypeError(f"CuPy cannot hold dtype {dtype}: {error}") from None

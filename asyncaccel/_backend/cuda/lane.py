@@ -1,0 +1,244 @@
+"""Issuing work on a stream, and having a native callback thread wait for its event."""
+
+from __future__ import annotations
+
+import struct
+from abc import abstractmethod
+from itertools import islice
+from math import inf
+from typing import Any
+
+import cupy
+
+from ... import _native
+from ..._task import Operation, Task, graph, signal
+from ..cpu.lane import system_error
+from ..device import Backend, DeviceLane
+from . import driver
+from .gpu import Gpu
+
+#: A launch blocks its caller once about 1,000 calls are pending on its stream.
+MAX_PENDING_CALLS = 800
+
+_pack_event_wait = struct.Struct("4Q").pack
+_QUERY, _WAIT = driver.address("cuEventQuery"), driver.address("cuEventSynchronize")
+
+
+class CudaOperation(Operation):
+    """Work that is put on a stream without blocking."""
+
+    __slots__ = ()
+
+    on_lane = True
+    #: How many driver calls `enqueue` makes.
+    calls = 1
+
+    def start(self, task: Task[Any]) -> None:
+        task._lane.issue(task, self)
+
+    @abstractmethod
+    def enqueue(self, stream: int) -> None:
+        """Make the driver calls. The GPU's context is current. May be repeated, and captured."""
+
+    def result(self) -> Any:
+        """Called once the work has ended."""
+        return None
+
+
+class Marker(CudaOperation):
+    label = "marker"
+    calls = 0
+
+    def enqueue(self, stream: int) -> None:
+        pass
+
+
+class Flight:
+    """What a task has on a stream."""
+
+    __slots__ = (
+        "after",
+        "calls",
+        "error",
+        "event",
+        "position",
+        "room",
+        "source",
+        "start_event",
+        "words",
+    )
+
+    def __init__(self, event: int) -> None:
+        self.event = event
+        self.start_event = 0
+        self.after: list[_native.Job] = []
+        self.words = b""
+        self.calls = 1
+        self.position = 0
+        #: Has the `result` method.
+        self.source: Any = None
+        self.error: BaseException | None = None
+        #: Ends with this task, for those that found the stream full.
+        self.room: Task[Any] | None = None
+
+
+class CudaLane(DeviceLane):
+    __slots__ = (
+        "_adopted",
+        "_capacity",
+        "_flights",
+        "_issued",
+        "_pending_calls",
+        "_stream",
+        "gpu",
+        "pointer",
+        "worker",
+    )
+
+    kind = "cuda"
+
+    def __init__(
+        self,
+        backend: Backend,
+        gpu: Gpu,
+        priority: int,
+        adopted: Any = None,
+        *,
+        foreign: bool = False,
+    ) -> None:
+        super().__init__(backend, priority)
+        self.gpu = gpu
+        self._stream = None
+        self._adopted = adopted is not None
+        # A foreign stream is marked at once, whatever it has pending: it may be gone afterwards.
+        self._capacity = inf if foreign else MAX_PENDING_CALLS
+        self._flights: dict[Task[Any], Flight] = {}
+        self._issued = self._pending_calls = 0
+        try:
+            self._stream, self.worker = (
+                (adopted, gpu.new_worker()) if self._adopted else gpu.spare_streams[priority].pop()
+            )
+        except IndexError:
+            with gpu.current():
+                self.worker = gpu.new_worker()
+                self._stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
+        self.pointer: int = self.native.ptr
+
+    @property
+    def native(self) -> Any:
+        return self._stream
+
+    @property
+    def idle(self) -> bool:
+        return not self._flights
+
+    def close(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None and not self._adopted:
+            self.gpu.spare_streams[self.priority].append((stream, self.worker))
+
+    def fault(self) -> BaseException | None:
+        return self.gpu.fault_error() if self.gpu.fault else None
+
+    def issue(self, task: Task[Any], work: CudaOperation, *, followable: bool = True) -> None:
+        """Put `work` on the stream. Unless `followable`, later tasks wait for it on the host."""
+        if self.must_wait_for_room(task, work.calls):
+            return
+        entered = driver.enter(self.gpu.context)
+        try:
+            flight = self.begin(task)
+            flight.source = work
+            flight.calls += work.calls
+            try:
+                work.enqueue(self.pointer)
+            except Exception as error:
+                flight.error = error  # raised once what it did enqueue has ended
+            self.record(flight)
+        finally:
+            if entered:
+                driver.leave()
+        self.watch(task, flight, followable=followable)
+
+    def must_wait_for_room(self, task: Task[Any], calls: int) -> bool:
+        """If the stream is too full, hold the task until half of it has drained."""
+        if self._pending_calls + calls < self._capacity or not self._flights:
+            return False
+        earlier, flight = next(islice(self._flights.items(), len(self._flights) // 2, None))
+        flight.room = flight.room or signal()
+        earlier._job.want()
+        graph.hold(task, flight.room)
+        return True
+
+    def begin(self, task: Task[Any]) -> Flight:
+        """Make the stream wait for the task's predecessors. The context must be current."""
+        gpu = self.gpu
+        if gpu.fault:
+            raise gpu.fault_error()
+        try:
+            flight = Flight(gpu.take_event(task._timed))
+            latest: dict[CudaLane, Flight] = {}
+            for earlier in task._predecessors:
+                if earlier._job is not None:
+                    flight.after.append(earlier._job)
+                    lane, other = earlier._lane, earlier._handle
+                    if lane is not self and other.position >= latest.get(lane, other).position:
+                        latest[lane] = other
+            for other in latest.values():
+                driver.stream_wait_event(self.pointer, other.event, 0)
+                flight.calls += 1
+            if task._timed:
+                flight.start_event = gpu.take_event(True)
+                driver.record_event(flight.start_event, self.pointer)
+                flight.calls += 1
+        except driver.DriverError as error:
+            if error.code in driver.FATAL:
+                gpu.declare_fault(str(error))
+            raise
+        return flight
+
+    def record(self, flight: Flight) -> None:
+        """Mark the end of the task's work. The context must be current; the lock need not be held."""
+        try:
+            driver.record_event(flight.event, self.pointer)
+        except Exception as error:
+            flight.event, flight.error = 0, error
+
+    def watch(self, task: Task[Any], flight: Flight, *, followable: bool = True) -> None:
+        """Hand the task's event to the callback thread."""
+        task._handle = flight
+        if not flight.event or getattr(flight.error, "code", None) in driver.FATAL:
+            # Without an event there is no telling when the task's memory is free again.
+            self.gpu.declare_fault(str(flight.error))
+            graph.finish(task)
+            return
+        self._issued = flight.position = self._issued + 1
+        self._pending_calls += flight.calls
+        self._flights[task] = flight
+        flight.words = _pack_event_wait(_QUERY, _WAIT, flight.event, driver.NOT_READY)
+        job = self.worker.submit(
+            task, flight.after, 0, True, _native.AWAIT_HANDLE, flight.words, 1, 0
+        )
+        if followable and flight.error is None:
+            graph.issue(task, job)
+        else:
+            task._job = job
+            job.want()
+
+    def reap(self, task: Task[Any]) -> Any:
+        job, gpu = task._job, self.gpu
+        flight = self._flights.pop(task)
+        self._pending_calls -= flight.calls
+        if flight.room is not None:
+            graph.finish(flight.room)
+        if job.error:
+            gpu.declare_fault(str(system_error(job.error) or driver.error_name(job.error)))
+        if gpu.fault:
+            return None
+        if not task._timed:
+            gpu.spare_events[False].append(flight.event)
+        else:
+            with gpu.current():
+                task._times = gpu.read_clock(flight.start_event, flight.event, job.ended * 1e-9)
+        if flight.error is not None:
+            raise flight.error
+        return flight.source.result()

@@ -1,0 +1,114 @@
+"""Strided memory as plain numbers, the same on every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _native
+
+
+class View(NamedTuple):
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @classmethod
+    def of(cls, array: Any) -> View:
+        pointer = _native.address(array) if isinstance(array, np.ndarray) else array.data.ptr
+        return cls(pointer, array.shape, array.strides, array.itemsize)
+
+    def bounds(self) -> tuple[int, int]:
+        """The first byte that it touches, and the one past the last."""
+        if 0 in self.shape:
+            return self.pointer, self.pointer
+        low = high = self.pointer
+        for length, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (length - 1) * stride
+            else:
+                high += (length - 1) * stride
+        return low, high + self.itemsize
+
+    def may_overlap(self, other: View) -> bool:
+        (low, high), (other_low, other_high) = self.bounds(), other.bounds()
+        return max(low, other_low) < min(high, other_high)
+
+    def transposed(self, axes: list[int]) -> View:
+        shape, strides = (tuple(each[a] for a in axes) for each in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def part(self, index: tuple[slice, ...]) -> View:
+        """What is at `index`, whose slices have both bounds and no step."""
+        offset = sum(part.start * stride for part, stride in zip(index, self.strides, strict=False))
+        shape = (*(part.stop - part.start for part in index), *self.shape[len(index) :])
+        return self._replace(pointer=self.pointer + offset, shape=shape)
+
+
+class _Addresses:
+    """Lets NumPy reason about memory that it must never read."""
+
+    def __init__(self, view: View) -> None:
+        self.__array_interface__ = {
+            "data": (view.pointer, True),
+            "shape": view.shape,
+            "strides": view.strides,
+            "typestr": f"V{view.itemsize}",
+            "version": 3,
+        }
+
+
+def share_elements(first: Any, second: Any) -> bool:
+    """Whether two arrays, on any devices, have a byte in common; True if that is too hard to tell."""
+    views = View.of(first), View.of(second)
+    if not views[0].may_overlap(views[1]):
+        return False
+    try:
+        return bool(np.shares_memory(*(np.asarray(_Addresses(v)) for v in views), max_work=10_000))
+    except np.exceptions.TooHardError:
+        return True
+
+
+class Axis(NamedTuple):
+    length: int
+    dst_stride: int
+    src_stride: int
+
+
+def copy_axes(dst: View, src: View, rows: int | None = None) -> list[Axis]:
+    """The fewest axes that describe a copy, the destination's fastest last; never none.
+
+    With `rows`, the first axis is indexed: it stays first, and gets that length.
+    """
+    first = 0 if rows is None else 1
+    axes = map(Axis, dst.shape[first:], dst.strides[first:], src.strides[first:])
+    merged: list[Axis] = []
+    for axis in sorted((a for a in axes if a.length != 1), key=lambda a: -abs(a.dst_stride)):
+        spans = (axis.length * axis.dst_stride, axis.length * axis.src_stride)
+        if merged and merged[-1][1:] == spans:
+            axis = axis._replace(length=axis.length * merged.pop().length)
+        merged.append(axis)
+    if rows is not None:
+        return [Axis(rows, dst.strides[0], src.strides[0]), *merged]
+    return merged or [Axis(1, dst.itemsize, dst.itemsize)]
+
+
+def is_one_block(axes: list[Axis], itemsize: int) -> bool:
+    return len(axes) == 1 and axes[0].dst_stride == axes[0].src_stride == itemsize
+
+
+def pieces(shape: tuple[int, ...], most_items: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cut `shape`, in C order, into parts of at most `most_items`."""
+    if prod(shape) <= most_items:
+        yield ()
+    elif rows := most_items // prod(shape[1:]):
+        for start in range(0, shape[0], rows):
+            yield (slice(start, min(start + rows, shape[0])),)
+    else:
+        for row in range(shape[0]):
+            for rest in pieces(shape[1:], most_items):
+                yield (slice(row, row + 1), *rest)

@@ -1,0 +1,53 @@
+"""Where this rank is on its node, which decides its GPU and its share of the cores."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import NamedTuple
+
+#: What MPICH, Open MPI, MVAPICH, Cray PALS and Slurm call the local rank and the local size.
+_LAUNCHER_VARIABLES = (
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+)
+
+
+class Placement(NamedTuple):
+    node_rank: int
+    node_size: int
+    ranks_per_process: int = 1
+
+
+#: Set for each rank by whoever knows better than the launcher's variables.
+assigned: ContextVar[Placement | None] = ContextVar("placement", default=None)
+
+
+def placement() -> Placement:
+    if known := assigned.get():
+        return known
+    for rank, size in _LAUNCHER_VARIABLES:
+        if rank in os.environ:
+            # Slurm writes "4(x2),3" for several nodes.
+            count = os.environ.get(size, "1").split("(")[0].split(",")[0]
+            return Placement(int(os.environ[rank]), int(count))
+    return Placement(0, 1)
+
+
+def default_threads() -> int:
+    """This rank's share of the cores that the process may use."""
+    if setting := os.environ.get("ASYNCACCEL_THREADS"):
+        if not setting.isdigit() or int(setting) < 1:
+            raise ValueError(f"ASYNCACCEL_THREADS is {setting!r}; set it to a count of 1 or more")
+        return int(setting)
+    where = placement()
+    own = shared = os.sched_getaffinity(0)
+    if where.node_size > where.ranks_per_process:
+        # The launcher's mask has the cores of all ranks, even if it bound each to a part of them.
+        with suppress(OSError):
+            shared = own | os.sched_getaffinity(os.getppid())
+    return max(1, min(len(own) // where.ranks_per_process, len(shared) // where.node_size))

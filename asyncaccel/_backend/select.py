@@ -1,0 +1,89 @@
+"""Finding devices, and choosing one."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+
+from .._task import process
+from .._task.errors import DeviceError
+from .cpu.backend import CpuBackend
+from .device import Backend, Device
+from .placement import placement
+
+_lock = threading.Lock()
+_cpu = CpuBackend()
+#: The GPUs, or why there are none; None until somebody asks.
+_cuda: list[Backend] | str | None = None
+
+
+def cuda_backends() -> list[Backend]:
+    """One backend for each GPU; `DeviceError`, with the reason, if there is none."""
+    global _cuda
+    with _lock:
+        if _cuda is None:
+            from .cuda.discovery import find_backends
+
+            try:
+                _cuda = find_backends()
+            except DeviceError as error:
+                _cuda = str(error)
+    if isinstance(_cuda, str):
+        raise DeviceError(f"CUDA is not available: {_cuda}")
+    return _cuda
+
+
+def devices() -> list[Device]:
+    """The CPU, followed by the GPUs that work."""
+    try:
+        return [backend.device for backend in (_cpu, *cuda_backends())]
+    except DeviceError:
+        return [_cpu.device]
+
+
+def device(spec: str | Device | None = None) -> Device:
+    """The device `"cpu"`, `"cuda:N"`, or `"cuda"`: the GPU for this rank's place on its node.
+
+    Without `spec` it is `$ASYNCACCEL_DEVICE`, or else `"cuda"` if that works, or else the CPU.
+    """
+    if isinstance(spec, Device):
+        return spec
+    source = ""
+    if spec is None:
+        spec, source = os.environ.get("ASYNCACCEL_DEVICE"), " (from ASYNCACCEL_DEVICE)"
+        if not spec:
+            spec = "cuda" if len(devices()) > 1 else "cpu"
+    if not isinstance(spec, str):
+        raise TypeError(f"a device is 'cpu', 'cuda', 'cuda:N' or a Device, not {spec!r}")
+    if spec == "cpu":
+        return _cpu.device
+    match = re.fullmatch(r"cuda(?::(\d+))?", spec)
+    if not match:
+        raise ValueError(f"unknown device {spec!r}{source}; use 'cpu', 'cuda' or 'cuda:N'")
+    gpus = cuda_backends()
+    index = int(match[1]) if match[1] else placement().node_rank % len(gpus)
+    if index >= len(gpus):
+        raise ValueError(
+            f"there is no device {spec!r}{source}: the last GPU is 'cuda:{len(gpus) - 1}'; "
+            "CUDA_VISIBLE_DEVICES may be hiding others"
+        )
+    return gpus[index].device
+
+
+def device_of_stream(stream: object) -> Device:
+    gpus = cuda_backends()
+    from .cuda import foreign
+
+    index = foreign.device_of_stream(stream)
+    return device("cuda") if index is None else gpus[index].device
+
+
+def _forget_cuda() -> None:
+    global _cuda, _lock
+    _lock = threading.Lock()
+    if isinstance(_cuda, list):
+        _cuda = "the parent of this forked process used it; use multiprocessing's 'spawn' method"
+
+
+process.after_fork.append(_forget_cuda)
