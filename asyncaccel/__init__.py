@@ -4,7 +4,7 @@ Kernels, copies, host functions and messages are all Tasks: a plain call submits
 at once, and it can be awaited or given to others as `after=`.
 """
 
-from ._backend import Device, MemoryInfo, device, devices
+from ._backend import Device, Grid, MemoryInfo, device, devices, symbol
 from ._kernel import (
     EXACT_SUM,
     MAX,
@@ -48,6 +48,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Faces",
+    "Grid",
     "Indices",
     "MemoryInfo",
     "Op",
@@ -66,4 +67,5 @@ __all__ = [
     "function",
     "kernel",
     "local_array",
+    "symbol",
 ]

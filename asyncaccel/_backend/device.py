@@ -17,6 +17,7 @@ from .arrays import Array
 
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
+_PRIORITY_LIMIT = 2**31 - 1
 MAX_ITEM_BYTES = 1 << 16
 #: What CUDA aligns allocations, and the rows of pitched ones, to.
 PITCH_BYTES = 512
@@ -40,7 +41,7 @@ class DeviceLane(Lane):
     def __init__(self, backend: Backend, priority: int) -> None:
         self.backend = backend
         self.device = backend.device
-        self.priority = priority
+        self.priority = max(-_PRIORITY_LIMIT, min(_PRIORITY_LIMIT, priority))
 
     @property
     def native(self) -> Any:
@@ -189,7 +190,9 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def compile(self, kernel: Any, args: tuple[Any, ...], lane: DeviceLane) -> Operation:
+    def compile(
+        self, kernel: Any, args: tuple[Any, ...], lane: DeviceLane, extent: Any, op: Any, out: Any
+    ) -> Operation:
         """Compile `kernel` for arguments like these, and run nothing."""
 
 

@@ -59,6 +59,12 @@ class CudaBackend(Backend):
         with self.gpu.current():
             return cupy.cuda.Stream(non_blocking=True)
 
+    @cached_property
+    def service_stream(self) -> Any:
+        """Current while kernels are prepared, to keep that off the default stream."""
+        with self.gpu.current():
+            return cupy.cuda.Stream(non_blocking=True)
+
     def open_lane(
         self, priority: int = 0, *, threads: int | None = None, stream: Any = None
     ) -> DeviceLane:
@@ -215,9 +221,12 @@ class CudaBackend(Backend):
     ) -> Operation:
         return launch.reduce(self, kernel, extent, args, op, out, block, grain, partial)
 
-    def compile(self, kernel: Any, args: tuple[Any, ...], lane: DeviceLane) -> Operation:
-        module = launch if isinstance(kernel, Kernel) else native_kernels
-        return module.compile(self, kernel, args)
+    def compile(
+        self, kernel: Any, args: tuple[Any, ...], lane: DeviceLane, extent: Any, op: Any, out: Any
+    ) -> Operation:
+        if isinstance(kernel, Kernel):
+            return launch.compile(self, kernel, args, extent, op, out)
+        return native_kernels.compile(self, kernel, args)
 
 
 def _array(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Any) -> Array:

@@ -1,0 +1,52 @@
+"""Loading PTX onto a GPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import cupy
+
+from ..._kernel.cuda import Ptx
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
+
+_UNSUPPORTED_PTX_VERSION = 222
+
+#: Never unloaded: that waits for the whole device, on whichever thread drops the last reference.
+_functions: dict[tuple[int, bytes], Any] = {}
+
+
+def capability(backend: CudaBackend) -> tuple[int, int]:
+    return backend.properties["major"], backend.properties["minor"]
+
+
+def load_ptx(backend: CudaBackend, ptx: Ptx) -> int:
+    """The handle of the entry, which stays valid. May wait for the device: call it off the loop."""
+    key = (backend.index, ptx.code)
+    if key not in _functions:
+        module = cupy.cuda.Module()
+        with backend.gpu.current():
+            try:
+                module.load(ptx.code)
+            except cupy.cuda.driver.CUDADriverError as error:
+                if error.status != _UNSUPPORTED_PTX_VERSION:
+                    raise
+                module.load(link_cubin(ptx.code, capability(backend)))
+            _functions.setdefault(key, module.get_function(ptx.entry))
+    return int(_functions[key].ptr)
+
+
+def link_cubin(ptx: bytes, capability: tuple[int, int]) -> bytes:
+    """Machine code, for a driver that is older than the toolkit and so cannot read its PTX."""
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)
