@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .cpu import CpuCode
-from .extents import Grouped, Plan, index_dtype
+from .extents import index_dtype
 from .language import Kernel, function, kernel
 from .recipe import Recipe
 
@@ -26,8 +26,14 @@ _BLOCK_COLOURS = 62  # One bit each, in an int64 for each cell.
 _FACE_COLOURS = 16  # Each costs a launch.
 
 
-def plan_faces(cells: Integers, subset: Integers | None, threads: int | None) -> Plan:
-    """Plan for the `(n, 1)` or `(n, 2)` table `cells`, whose rows are the faces in `subset`."""
+def plan_faces(
+    cells: Integers, threads: int | None
+) -> tuple[Integers | None, Integers, tuple[int, ...]]:
+    """Group the rows of the `(n, 1)` or `(n, 2)` table `cells`, for CPU threads or a GPU.
+
+    Gives the order of the rows (None for their own), each group's span of that order, and the
+    groups at which the colours begin and end.
+    """
     count = len(cells)
     order: Integers | None = None
     if count <= 1 or threads == 1:
@@ -40,10 +46,7 @@ def plan_faces(cells: Integers, subset: Integers | None, threads: int | None) ->
             spans, sizes = blocks
         else:
             order, spans, sizes = _tiles(cells, cell_count, threads)
-    if subset is not None:
-        order = subset if order is None else subset[order]
-    phases = (0, *np.cumsum(sizes[sizes > 0]).tolist())
-    return Plan(Grouped(spans.astype(index_dtype(count), copy=False), order), phases)
+    return order, spans, (0, *np.cumsum(sizes[sizes > 0]).tolist())
 
 
 def _compact(cells: Integers) -> tuple[Integers, int]:

@@ -65,13 +65,13 @@ class CpuCode:
 
     def __init__(self, recipe: Recipe, leading: tuple[Any, ...]) -> None:
         self._recipe = recipe
-        self._library = _library(recipe, leading)
-        self.chunk = self._library.address("chunk")
+        self.library = _library(recipe, leading)
+        self.chunk = self.library.address("chunk")
         self.merge = 0
         self.outcome: Outcome | None = None
         if recipe.ops is not None:
-            self.merge = self._library.address("merge")
-            self.outcome = Outcome.of(recipe, *self._library.facts["returns"])
+            self.merge = self.library.address("merge")
+            self.outcome = Outcome.of(recipe, *self.library.facts["returns"])
 
     def exception(self, word: int) -> BaseException:
         """The exception for an error word. Reading a word frees it, so read each only once."""

@@ -8,6 +8,7 @@ arguments.
 from __future__ import annotations
 
 import struct
+from enum import IntEnum
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -18,8 +19,13 @@ from .signature import parse
 MAX_BLOCK = 1024
 OUT_OF_BOUNDS = 2**30  # A status that none of Numba's own exceptions has.
 
-# What a block of a reduction does: run the kernel or merge partial totals, and where to store.
-SWEEP_TO_PARTIAL, SWEEP_TO_RESULT, MERGE_TO_RESULT = range(3)
+
+class Stage(IntEnum):
+    """Whether a reduction's block runs the kernel or merges totals, and where it stores its own."""
+
+    SWEEP_TO_PARTIAL = 0
+    SWEEP_TO_RESULT = 1
+    MERGE_TO_RESULT = 2
 
 
 class Header(NamedTuple):
@@ -27,9 +33,9 @@ class Header(NamedTuple):
 
     begin: int
     end: int
+    status: int  # With bounds checks, the address of a word that a failing thread sets.
     stage: int = 0
     partials: int = 0  # The address of this launch's first partial total.
-    status: int = 0  # With bounds checks, the address of a word that a failing thread sets.
 
     def words(self) -> bytes:
         return _HEADER.pack(*self)

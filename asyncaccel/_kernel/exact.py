@@ -51,10 +51,10 @@ def to_limbs(array: ArrayLike) -> NDArray[np.int64]:
 
 def from_limbs(limbs: NDArray[np.int64], dtype: DTypeLike) -> NDArray[Any]:
     """The sums that `limbs` holds along its last axis, each rounded once to `dtype`."""
-    dtype = np.dtype(dtype)
+    kind: np.dtype[Any] = np.dtype(dtype)
     rows = limbs.reshape(-1, LIMBS).tolist()
-    if dtype.kind == "f":
-        precision = np.finfo(dtype)
+    if kind.kind == "f":
+        precision = np.finfo(kind)
         sums = np.array([_round(row, precision.nmant, precision.minexp) for row in rows])
     else:
         sums = np.array([(_multiple(row) >> UNIT_SHIFT) % 2**64 for row in rows], np.uint64)

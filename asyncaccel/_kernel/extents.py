@@ -10,13 +10,14 @@ An extent reaches compiled code as the first packed value, whose type says how t
 from __future__ import annotations
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_LIMIT = 2**62  # Leaves the generated loops room to step past the end without overflow.
+LIMIT = 2**62  # Leaves the generated loops room to step past the end without overflow.
 
 
 class Listed(NamedTuple):
@@ -28,7 +29,7 @@ class Listed(NamedTuple):
 class Grouped(NamedTuple):
     """Position `k` is a run of indices that one thread visits in order.
 
-    They are `ids[spans[k, 0]:spans[k, 1]]`, or that range itself if `ids` is None.
+    They are `ids[spans[k, 0]:spans[k, 1]]`, or that range itself if `ids` is empty.
     """
 
     spans: Any
@@ -42,16 +43,22 @@ class Plan(NamedTuple):
     phases: tuple[int, ...]
 
 
-class Irregular:
+class Irregular(ABC):
     """An extent that is described by arrays, which each device prepares once."""
+
+    #: An empty walk with the types that every plan has, so that compiling need not wait for one.
+    blank: Listed | Grouped
 
     def __init__(self) -> None:
         # Filled by the backends, and kept here so that device copies go away with the extent.
         self.prepared: dict[Hashable, Any] = {}
 
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
     def plan(self, threads: int | None) -> Plan:
         """A plan in host arrays for so many CPU threads, or for a GPU if None. May be slow."""
-        raise NotImplementedError
 
 
 class Indices(Irregular):
@@ -67,6 +74,7 @@ class Indices(Irregular):
             raise ValueError(
                 f"the ids of Indices must have shape (n,) or (n, k), not {self.ids.shape}"
             )
+        self.blank = _listed(self.ids[:0])
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -75,8 +83,11 @@ class Indices(Irregular):
         return f"<Indices of {len(self)}>"
 
     def plan(self, threads: int | None) -> Plan:
-        ids = self.ids if self.ids.ndim == 1 else tuple(axis.copy() for axis in self.ids.T)
-        return Plan(Listed(ids), (0, len(self)))
+        return Plan(_listed(self.ids), (0, len(self)))
+
+
+def _listed(ids: NDArray[Any]) -> Listed:
+    return Listed(ids if ids.ndim == 1 else tuple(axis.copy() for axis in ids.T))
 
 
 class Faces(Irregular):
@@ -94,6 +105,8 @@ class Faces(Irregular):
                 "the cells of Faces must have shape (n, 2) for interior faces or (n,) for "
                 f"boundary faces, not {table.shape}"
             )
+        dtype = index_dtype(len(table))
+        self.blank = Grouped(np.empty((0, 2), dtype), np.empty(0, dtype))
         self._subset = None if subset is None else _rows(subset, len(table))
         if self._subset is not None:
             table = table[self._subset]
@@ -113,7 +126,12 @@ class Faces(Irregular):
     def plan(self, threads: int | None) -> Plan:
         from .colouring import plan_faces  # It runs kernels, whose compiler imports this module.
 
-        return plan_faces(self._cells, self._subset, threads)
+        order, spans, phases = plan_faces(self._cells, threads)
+        if self._subset is not None:
+            order = self._subset if order is None else self._subset[order]
+        no_ids = self.blank[-1]
+        ids = no_ids if order is None else order.astype(no_ids.dtype, copy=False)
+        return Plan(Grouped(spans.astype(ids.dtype, copy=False), ids), phases)
 
 
 Axis: TypeAlias = SupportsIndex | range | slice
@@ -131,20 +149,20 @@ def regular(extent: object) -> tuple[tuple[Any, ...], int]:
     count = 1
     for axis in axes:
         count *= axis[1]
-    if count >= _LIMIT:
+    if count >= LIMIT:
         raise ValueError(f"the extent {extent} has {count} indices; the limit is 2**62")
     return axes, count
 
 
 def _axis(axis: Any) -> tuple[int, ...]:
-    if type(axis) is int and 0 <= axis < _LIMIT:
+    if type(axis) is int and 0 <= axis < LIMIT:
         return 0, axis
     if isinstance(axis, slice):
         axis = _slice_as_range(axis)
     elif not isinstance(axis, range):
         axis = range(_size(axis))
     start, step = axis.start, axis.step
-    if abs(start) + abs(axis.stop) + abs(step) >= _LIMIT:
+    if abs(start) + abs(axis.stop) + abs(step) >= LIMIT:
         raise ValueError(f"the extent {axis} is too large; indices must stay below 2**62")
     return (start, len(axis)) if step == 1 else (start, len(axis), step)
 

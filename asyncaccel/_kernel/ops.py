@@ -28,7 +28,7 @@ class Op:
                 "to reduce several values, give a tuple of ops"
             )
         self.combine = combine.py_func if isinstance(combine, Marked) else combine
-        self.identity = identity
+        self.identity: Any = identity
         self.name: str = name or str(getattr(combine, "__name__", "op"))
 
     def __repr__(self) -> str:

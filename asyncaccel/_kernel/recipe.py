@@ -45,7 +45,7 @@ class Recipe:
         snapshot.note(self.arguments, self.checked, indexed, isinstance(ops, tuple))
         self.body = snapshot.function(function)
         self.combines: dict[Op, FrozenFunction] = {}
-        for op in () if ops is None else _listed(ops):
+        for op in () if ops is None else listed(ops):
             if isinstance(op, StandardOp):
                 snapshot.note(op)
             else:
@@ -120,14 +120,15 @@ def _total_dtype(op: Op, result: np.dtype[Any]) -> np.dtype[Any]:
     return result
 
 
-def _listed(ops: Ops) -> tuple[Op, ...]:
-    listed = ops if isinstance(ops, tuple) else (ops,)
-    if not listed or not all(isinstance(op, Op) for op in listed):
+def listed(ops: Ops) -> tuple[Op, ...]:
+    """`ops` as a tuple. Raises if that is not what it holds."""
+    each = ops if isinstance(ops, tuple) else (ops,)
+    if not each or not all(isinstance(op, Op) for op in each):
         raise TypeError(
             "op must be aa.SUM, PROD, MIN, MAX, EXACT_SUM, aa.Op(combine, identity) or a tuple "
             f"of those, not {ops!r}"
         )
-    return listed
+    return each
 
 
 def _as_function(combine: Callable[[Any, Any], Any]) -> FunctionType:

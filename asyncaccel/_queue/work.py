@@ -84,15 +84,22 @@ class WorkMethods(BaseQueue):
         self,
         kernel: Any,
         *args: Any,
+        extent: Extent | None = None,
+        op: Op | tuple[Op, ...] | None = None,
+        out: Array | None = None,
         after: After = None,
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
     ) -> Task[None]:
-        """Compile `kernel` for arguments of these types and layouts, without running it."""
-        return self._submit(
-            self._backend.compile(kernel, args, self._lane), after, name, timed, keep
-        )
+        """Compile `kernel` for arguments of these types and layouts, without running it.
+
+        The code of an `@aa.kernel` also depends on the kind of `extent`, and on a reduction's `op`
+        and `out`. Without them it is compiled for a plain extent with as many axes as its index
+        needs, and for `SUM` if it returns a value.
+        """
+        warm_up = self._backend.compile(kernel, args, self._lane, extent, op, out)
+        return self._submit(warm_up, after, name, timed, keep)
 
     def call(
         self,

@@ -18,7 +18,8 @@ from ..._task import HostCall, Operation
 from ..arrays import Array
 from ..device import PITCH_BYTES, Backend, DeviceLane, MemoryInfo
 from ..placement import default_threads
-from . import copies, launch
+from . import copies
+from . import launch as kernels
 from .lane import CpuLane
 
 #: Filling less than this at once is quicker than submitting a task.
@@ -33,9 +34,9 @@ class CpuBackend(Backend):
     index = None
     warp_size = 1
 
-    launch = staticmethod(launch.launch)
-    reduce = staticmethod(launch.reduce)
-    compile = staticmethod(launch.compile)
+    launch = staticmethod(kernels.launch)
+    reduce = staticmethod(kernels.reduce)
+    compile = staticmethod(kernels.compile)
 
     @cached_property
     def name(self) -> str:  # type: ignore[override]

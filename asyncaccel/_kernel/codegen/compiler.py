@@ -81,24 +81,28 @@ class Compiler(ABC):
         line = line or code.co_firstlineno
         arguments = ", ".join(map(str, self.recipe.arguments))
         source = linecache.getline(code.co_filename, line).strip()
-        return CompileError(
+        error = CompileError(
             f"cannot compile kernel {self.recipe.name!r} for {self.target} "
             f"with arguments ({arguments})\n"
             f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
             + (f"    {source}\n" if source else "")
             + reason
         )
+        vars(error)["kernel_line"] = line
+        return error
 
     def _explain(self, error: Exception, function: FrozenFunction) -> CompileError:
-        # Numba buries a callee's failure in a list of rejected candidates.
-        if self._callee_failure is not None:
-            return CompileError(*self._callee_failure.args)
         text = _COLOUR.sub("", str(error))
         lines = {line for _, _, line in function.code.co_lines()}
         mentioned = [int(match[2] or match[4]) for match in _PLACE.finditer(text)]
         candidates = [getattr(getattr(error, "loc", None), "line", None), *reversed(mentioned)]
         line = next((line for line in candidates if line is not None and line in lines), None)
-        return self.error(_reason(text), function, line)
+        explained = self.error(_reason(text), function, line)
+        if self._callee_failure is not None:
+            # Numba buries a callee's failure in a list of rejected candidates.
+            place = f"{function.code.co_name}, line {line or function.code.co_firstlineno}"
+            explained.args = (f"{self._callee_failure}\nCalled from {place}.",)
+        return explained
 
     def _translate(self, value: Any) -> Any:
         """What compiled code sees in place of a frozen value."""

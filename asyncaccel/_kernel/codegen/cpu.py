@@ -1,4 +1,4 @@
-"""The CPU compiler: one object file with the `chunk` and `merge` functions that the worker calls."""
+"""The CPU compiler: an object file with the `chunk` and `merge` functions that a worker calls."""
 
 from __future__ import annotations
 

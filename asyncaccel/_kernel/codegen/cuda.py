@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from types import FunctionType
 from typing import Any
 
@@ -25,13 +26,11 @@ from .cuda_loops import emit_entry
 from .emitter import WORD, Emitter, numba_type
 from .loop import Body, Loop
 
-try:
-    import numba_cuda  # noqa: F401  # Without it, `numba.cuda` is Numba's older, built-in target.
-except ImportError as error:
+if find_spec("numba_cuda") is None:  # `numba.cuda` would be Numba's older, built-in target.
     raise CompileError(
         "compiling a Python kernel for CUDA needs numba-cuda; "
         "install asyncaccel with its cuda12 or cuda13 extra"
-    ) from error
+    )
 
 from numba.cuda import cgutils, compile_ptx, extending, nvvmutils
 from numba.cuda.compiler import compile_cuda

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from ..cuda import MAX_BLOCK, MERGE_TO_RESULT, SWEEP_TO_PARTIAL, Header
+from ..cuda import MAX_BLOCK, Header, Stage
 from ..exact import LIMBS
 from .emitter import ADDRESS, WORD, Emitter, word
 from .loop import Body, Loop
@@ -100,7 +100,7 @@ def emit_entry(emitter: Emitter, body: Body, loop: Loop, header: Header) -> None
         return
 
     partials = builder.inttoptr(header.partials, ADDRESS)
-    with builder.if_else(emitter.equal(header.stage, MERGE_TO_RESULT)) as (merging, sweeping):
+    with builder.if_else(emitter.equal(header.stage, Stage.MERGE_TO_RESULT)) as (merging, sweeping):
         with merging, emitter.loop(first, header.end, stride, cold=True) as position:
             record = emitter.at(partials, position, body.record_size)
             for total, cell in zip(body.totals, cells, strict=True):
@@ -118,7 +118,7 @@ def emit_entry(emitter: Emitter, body: Body, loop: Loop, header: Header) -> None
         block.combine(total, cell, shared)
         with (
             builder.if_then(emitter.equal(block.thread, 0)),
-            builder.if_else(emitter.equal(header.stage, SWEEP_TO_PARTIAL)) as (early, final),
+            builder.if_else(emitter.equal(header.stage, Stage.SWEEP_TO_PARTIAL)) as (early, final),
         ):
             with early:
                 total.export(emitter, shared, total.cell_in(emitter, record))

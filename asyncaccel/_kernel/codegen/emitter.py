@@ -102,7 +102,7 @@ class Emitter:
         return extremum(self.builder, "min", types.int64, a, b)
 
     def equal(self, a: Any, b: int) -> Any:
-        return self.builder.icmp_signed("==", a, a.type(b))
+        return self.builder.icmp_signed("==", a, a.type(int(b)))
 
     def variable(self, value: Any) -> Any:
         return cgutils.alloca_once_value(self.builder, value)

@@ -1,4 +1,4 @@
-"""The running totals of a reduction. Each lives in a *cell*: memory laid out as its record field."""
+"""The running totals of a reduction. Each lives in a *cell*, laid out as its record field."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from numba.core import cgutils, types
 
-from ..extents import Grouped, Listed
+from ..extents import LIMIT, Grouped, Listed
 from ..signature import Array, Group, Packed, Scalar
 from .emitter import WORD, Emitter, numba_type, word
 
@@ -57,6 +57,10 @@ class Walk(ABC):
         if self._is_tuple:
             return cgutils.pack_array(self.emitter.builder, coordinates, WORD)
         return coordinates[0]
+
+    def _not_negative(self, index: Any) -> Any:
+        """Changes nothing, but tells LLVM that Numba's test for a negative index is needless."""
+        return self.emitter.builder.and_(index, word(LIMIT - 1))
 
     def _table(self, packed: Packed, words: Iterator[Any]) -> Callable[[Any], Any]:
         """A reader for a contiguous array of integers."""
@@ -115,7 +119,7 @@ class _Box(Walk):
         past_margin = builder.sub(self._along(axis, offset), word(MARGIN))
         head = emitter.least(builder.neg(emitter.least(past_margin, word(0))), count)
         run(head, anywhere, True)
-        base = builder.and_(builder.add(past_margin, head), word(2**62 - 1))
+        base = self._not_negative(builder.add(past_margin, head))
         run(
             builder.sub(count, head),
             lambda k: self._index([*outer, emitter.add(emitter.add(base, k), word(MARGIN))]),
@@ -146,28 +150,34 @@ class _Groups(Walk):
         super().__init__(emitter, extent)
         spans, ids = extent.items
         self._spans = self._table(spans, words)
-        self._ids = self._table(ids, words) if isinstance(ids, Array) else None
+        address, length, stride = (next(words) for _ in range(ids.words))
+        self._ids = self._table(ids, iter((address, length, stride)))
+        self._in_own_order = emitter.equal(length, 0)
 
-    def _members(self, position: Any) -> tuple[Any, Callable[[Any], Any]]:
-        """The size of a group, and its k-th index."""
-        emitter, builder = self.emitter, self.emitter.builder
+    def _span(self, position: Any) -> tuple[Any, Any]:
+        """Where a group starts, and its size."""
+        emitter = self.emitter
         row = emitter.add(position, position)
         first, last = self._spans(row), self._spans(emitter.add(row, word(1)))
-        # The masks change nothing, but tell LLVM that a face's number is not negative.
-        mask = word(2**62 - 1)
-        start, ids = builder.and_(first, mask), self._ids
-
-        def index_at(k: Any) -> Any:
-            place = emitter.add(start, k)
-            return place if ids is None else builder.and_(ids(place), mask)
-
-        return builder.sub(last, first), index_at
+        return self._not_negative(first), emitter.builder.sub(last, first)
 
     def one(self, position: Any, visit: Visit) -> None:
-        count, index_at = self._members(position)
-        with self.emitter.loop(word(0), count, cold=True) as k:
-            visit(index_at(k))
+        emitter, builder = self.emitter, self.emitter.builder
+        start, count = self._span(position)
+        with emitter.loop(start, emitter.add(start, count), cold=True) as place:
+            index = emitter.variable(place)
+            with builder.if_then(builder.not_(self._in_own_order)):
+                builder.store(self._ids(place), index)
+            visit(self._not_negative(builder.load(index)))
 
     def many(self, begin: Any, end: Any, run: Run) -> None:
-        with self.emitter.loop(begin, end, cold=True) as position:
-            run(*self._members(position), False)
+        emitter = self.emitter
+        with emitter.loop(begin, end, cold=True) as position:
+            start, count = self._span(position)
+            with emitter.builder.if_else(self._in_own_order) as (consecutive, listed):
+                with consecutive:
+                    run(count, lambda k: emitter.add(start, k), False)
+                with listed:
+                    run(
+                        count, lambda k: self._not_negative(self._ids(emitter.add(start, k))), False
+                    )

@@ -1,0 +1,151 @@
+"""Kernels and reductions on the CPU."""
+
+from __future__ import annotations
+
+import struct
+from functools import partial as bind
+from typing import Any
+
+import numpy as np
+
+from ... import _native
+from ..._kernel import Kernel
+from ..._kernel.cpu import CpuCode
+from ..._kernel.extents import Faces, Irregular
+from ..._kernel.recipe import Ops, Recipe, listed
+from ..._task import Operation, Task
+from ..kernel_work import (
+    KernelWork,
+    Placed,
+    Target,
+    WarmUp,
+    checked_block,
+    checked_grain,
+    pack_address,
+    refuse_shared_bytes,
+)
+from .lane import CpuOperation
+
+
+class _Loaded(CpuCode):
+    def __init__(self, recipe: Recipe, leading: tuple[Any, ...]) -> None:
+        super().__init__(recipe, leading)
+        partial_bytes = 0 if self.outcome is None else self.outcome.record.itemsize
+        self.routine = _native.Routine(self.chunk, self.merge, partial_bytes, self.library)
+
+
+_CPU = Target("cpu", None, _Loaded)
+
+
+class Launch(KernelWork, CpuOperation):
+    """A kernel over an extent. `routine` is None until the code and the plan are at hand."""
+
+    __slots__ = KernelWork.SLOTS
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        extent: Any,
+        args: tuple[Any, ...],
+        block: Any,
+        grain: int | None,
+        lane: Any,
+        ops: Ops | None = None,
+        out: Any = None,
+    ) -> None:
+        if block is not None:
+            checked_block(block)  # Unused here, but a mistake should show on every backend.
+        self.grain = 0 if grain is None else checked_grain(grain)
+        out_words, extent_words, words, self.extent = self.prepare(
+            _CPU, kernel, extent, args, ops, out
+        )
+        if ops is None and extent_words and (code := self._code.value):
+            self.routine, self.words = code.routine, extent_words + words
+            return
+        self.routine, self.words = None, (out_words, extent_words, words)  # type: ignore[assignment]
+        if not extent_words:
+            self.prepare_plan(extent, lane.threads, bind(_place, extent, lane.threads))
+            if isinstance(extent, Faces):
+                self.grain = 1  # Its positions are large groups of faces already.
+
+    def start(self, task: Task[Any]) -> None:
+        if self.routine is None:
+            self._resolve()
+        CpuOperation.start(self, task)
+
+    def _resolve(self) -> None:
+        code = self.ready_code()
+        parts: Any = self.words
+        out_words, extent_words, words = parts
+        if self._plan is not None:
+            extent_words, phases, _ = self._plan.get()
+            self.extent = struct.pack(f"{len(phases)}q", *phases)
+        self.words = (out_words or self._destination()) + extent_words + words
+        self.routine = code.routine
+
+    def _destination(self) -> bytes:
+        """The words that say where the result goes, when there is no `out`."""
+        return b""
+
+    def exception(self, error: int) -> BaseException:
+        exception: BaseException = self._code.get().exception(error)
+        return exception
+
+
+class Reduction(Launch):
+    __slots__ = ("_totals", "partial")
+
+    partial: bool
+
+    def _destination(self) -> bytes:
+        self._totals = np.empty(1, self.outcome.record)
+        return pack_address(_native.address(self._totals))
+
+    def result(self) -> Any:
+        return self.reduced(None if self._out else self._totals, self.partial)
+
+
+def _place(extent: Irregular, threads: int) -> Placed:
+    walk, phases = extent.plan(threads)
+    return Placed(_native.pack((walk,))[1], phases, walk)
+
+
+def launch(
+    kernel: Any,
+    extent: Any,
+    args: tuple[Any, ...],
+    block: Any,
+    grain: int | None,
+    shared_bytes: int,
+    lane: Any,
+) -> Operation:
+    if shared_bytes:
+        refuse_shared_bytes(shared_bytes)
+    return Launch(kernel, extent, args, block, grain, lane)
+
+
+def reduce(
+    kernel: Kernel,
+    extent: Any,
+    args: tuple[Any, ...],
+    op: Ops,
+    out: Any,
+    block: Any,
+    grain: int | None,
+    lane: Any,
+    partial: bool = False,
+) -> Operation:
+    if op is None:
+        listed(op)  # Raises; without this it would pass for a plain launch.
+    reduction = Reduction(kernel, extent, args, block, grain, lane, op, out)
+    reduction.partial = partial
+    return reduction
+
+
+def compile(
+    kernel: Any, args: tuple[Any, ...], lane: Any, extent: Any, op: Any, out: Any
+) -> Operation:
+    def make(extent: Any, op: Ops | None, out: Any) -> KernelWork:
+        return Launch(kernel, extent, args, None, None, lane, op, out)
+
+    return WarmUp(make, kernel, args, extent, op, out)

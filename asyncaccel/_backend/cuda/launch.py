@@ -1,0 +1,238 @@
+"""`@aa.kernel`s and their reductions on a GPU."""
+
+from __future__ import annotations
+
+import functools
+from functools import partial as bind
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import cupy
+import numpy as np
+
+from ... import _native
+from ..._kernel import Kernel
+from ..._kernel.cuda import Header, Stage, exception_for, kernel_ptx
+from ..._kernel.extents import Irregular
+from ..._kernel.frozen import rebuild_tuple
+from ..._kernel.recipe import Ops, Recipe, listed
+from ..._task import Operation, Task
+from ..kernel_work import (
+    KernelWork,
+    Placed,
+    Target,
+    WarmUp,
+    checked_block,
+    checked_grain,
+    pack_address,
+    refuse_shared_bytes,
+)
+from . import driver
+from .lane import CudaOperation
+from .modules import capability, load_ptx
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
+
+_BLOCK = 256
+_MAX_BLOCKS = 2**31 - 1
+#: A reduction's threads take several indices each, to pay for combining their totals.
+_REDUCTION_GRAIN = 4
+#: Enough to fill a large GPU, and few enough for one block to merge their totals quickly.
+_REDUCTION_BLOCKS = 1024
+
+_WORD = np.dtype(np.int64)
+
+
+class _Loaded:
+    def __init__(self, backend: CudaBackend, recipe: Recipe, leading: tuple[Any, ...]) -> None:
+        ptx = kernel_ptx(recipe, leading, capability(backend))
+        self.function = load_ptx(backend, ptx)
+        self.outcome = ptx.outcome
+        self.checked = recipe.checked
+
+
+@functools.cache
+def _target(backend: CudaBackend) -> Target:
+    return Target(backend.index, backend.describe, bind(_Loaded, backend))
+
+
+class Launch(KernelWork, CudaOperation):
+    """A kernel over an extent: one driver launch for each phase."""
+
+    __slots__ = (
+        *KernelWork.SLOTS,
+        "_backend",
+        "_block",
+        "_grain",
+        "_launches",
+        "_packed",
+        "_status",
+        "calls",
+    )
+
+    def __init__(
+        self,
+        backend: CudaBackend,
+        kernel: Kernel,
+        extent: Any,
+        args: tuple[Any, ...],
+        block: Any,
+        grain: int | None,
+        ops: Ops | None = None,
+        out: Any = None,
+    ) -> None:
+        self._backend = backend
+        self._block = _BLOCK if block is None else checked_block(block)
+        self._grain = None if grain is None else checked_grain(grain)
+        self._packed = self.prepare(_target(backend), kernel, extent, args, ops, out)
+        #: The blocks and the words of each driver launch, once known.
+        self._launches: list[tuple[int, bytes]] | None = None
+        self._status: Any = None
+        self.calls = 1
+        if isinstance(extent, Irregular):
+            self.prepare_plan(extent, backend, bind(_place, backend, extent))
+
+    def start(self, task: Task[Any]) -> None:
+        if self._launches is None:
+            self._resolve()
+        # A failed bounds check shows only at the end, and must stop what follows.
+        task._lane.issue(task, self, followable=self._status is None)
+
+    def _resolve(self) -> None:
+        """Do all that may allocate, so that `enqueue` only launches."""
+        code = self.ready_code()
+        out_words, extent_words, words, count = self._packed
+        phases = [(0, count)] if count else []
+        if self._plan is not None:
+            extent_words, bounds, _ = self._plan.get()
+            phases = [(begin, end) for begin, end in pairwise(bounds) if begin < end]
+        status = 0
+        if code.checked:
+            self._status = self._backend.pinned((1,), _WORD)
+            self._status[0], status = 0, _native.address(self._status)
+        words = (out_words or self._destination()) + extent_words + words
+        self._launches = [
+            (blocks, header.words() + words) for blocks, header in self._schedule(phases, status)
+        ]
+        self.calls = len(self._launches)
+
+    def _destination(self) -> bytes:
+        """The words that say where the result goes, when there is no `out`."""
+        return b""
+
+    def _schedule(self, phases: list[tuple[int, int]], status: int) -> list[tuple[int, Header]]:
+        per_block = self._block * (self._grain or 1)
+        return [
+            (min(-((begin - end) // per_block), _MAX_BLOCKS), Header(begin, end, status))
+            for begin, end in phases
+        ]
+
+    def enqueue(self, stream: int) -> None:
+        function, block = self._code.get().function, (self._block, 1, 1)
+        for blocks, words in self._launches or ():
+            driver.launch(function, (blocks, 1, 1), block, 0, words, stream)
+
+    def result(self) -> Any:
+        if self._status is not None and (status := int(self._status[0])):
+            self._status[0] = 0
+            raise exception_for(status, self.label)
+        return None
+
+
+class Reduction(Launch):
+    """Each block leaves a total in scratch memory, and a last launch of one block merges them."""
+
+    __slots__ = ("_partials", "_totals", "partial")
+
+    partial: bool
+
+    def _destination(self) -> bytes:
+        # The GPU writes straight into page-locked memory, which saves a copy.
+        self._totals = self._backend.pinned((1,), self.outcome.record)
+        return pack_address(_native.address(self._totals))
+
+    def _schedule(self, phases: list[tuple[int, int]], status: int) -> list[tuple[int, Header]]:
+        per_block = self._block * (self._grain or _REDUCTION_GRAIN)
+        grids = [min(-((begin - end) // per_block), _REDUCTION_BLOCKS) for begin, end in phases]
+        if sum(grids) <= 1:
+            begin, end = phases[0] if phases else (0, 0)
+            return [(1, Header(begin, end, status, Stage.SWEEP_TO_RESULT))]
+        size = self.outcome.record.itemsize
+        self._partials = self._backend.scratch((sum(grids) * size // _WORD.itemsize,), _WORD)
+        start = address = self._partials.data.ptr
+        launches = []
+        for blocks, (begin, end) in zip(grids, phases, strict=True):
+            launches.append((blocks, Header(begin, end, status, Stage.SWEEP_TO_PARTIAL, address)))
+            address += blocks * size
+        return [*launches, (1, Header(0, sum(grids), status, Stage.MERGE_TO_RESULT, start))]
+
+    def result(self) -> Any:
+        super().result()
+        return self.reduced(None if self._out else self._totals, self.partial)
+
+
+def _place(backend: CudaBackend, extent: Irregular) -> Placed:
+    walk, phases = extent.plan(None)
+
+    def upload(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return rebuild_tuple(value, [upload(item) for item in value])
+        array = backend.scratch(value.shape, value.dtype)
+        if value.size:
+            driver.copy(array.data.ptr, _native.address(value), value.nbytes, stream.ptr)
+        return array
+
+    with backend.gpu.current():
+        stream = cupy.cuda.Stream(non_blocking=True)
+        on_device = upload(walk)
+        arrived = cupy.cuda.Event(block=True, disable_timing=True)
+        arrived.record(stream)
+        arrived.synchronize()
+    return Placed(_native.pack((on_device,), backend.describe)[1], phases, on_device)
+
+
+def launch(
+    backend: CudaBackend,
+    kernel: Kernel,
+    extent: Any,
+    args: tuple[Any, ...],
+    block: Any,
+    grain: int | None,
+    shared_bytes: int,
+) -> Operation:
+    if shared_bytes:
+        refuse_shared_bytes(shared_bytes)
+    return Launch(backend, kernel, extent, args, block, grain)
+
+
+def reduce(
+    backend: CudaBackend,
+    kernel: Kernel,
+    extent: Any,
+    args: tuple[Any, ...],
+    op: Ops,
+    out: Any,
+    block: Any,
+    grain: int | None,
+    partial: bool = False,
+) -> Operation:
+    if op is None:
+        listed(op)  # Raises; without this it would pass for a plain launch.
+    reduction = Reduction(backend, kernel, extent, args, block, grain, op, out)
+    reduction.partial = partial
+    return reduction
+
+
+def compile(
+    backend: CudaBackend,
+    kernel: Kernel,
+    args: tuple[Any, ...],
+    extent: Any,
+    op: Any,
+    out: Any,
+) -> Operation:
+    def make(extent: Any, op: Ops | None, out: Any) -> KernelWork:
+        return Launch(backend, kernel, extent, args, None, None, op, out)
+
+    return WarmUp(make, kernel, args, extent, op, out)

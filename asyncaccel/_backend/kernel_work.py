@@ -1,0 +1,304 @@
+"""What launching an `@aa.kernel` involves on every backend: checks, packing and preparation."""
+
+from __future__ import annotations
+
+import dis
+import operator
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._kernel import SUM, Kernel
+from .._kernel.cuda import MAX_BLOCK
+from .._kernel.extents import LIMIT, Irregular, regular
+from .._kernel.frozen import rebuild_tuple
+from .._kernel.recipe import Ops, Outcome, Recipe, listed
+from .._kernel.signature import READ_ONLY, parse, unsupported_dtype
+from .._task import Operation, Preparation, Procedure, Steps, Task, arrays_in
+from .._task.errors import CompileError
+from .arrays import as_array, is_array
+
+pack_address = struct.Struct("Q").pack
+_pack_line = struct.Struct("2q").pack
+_LINE = _native.pack(((0, 0),))[0]
+_RECORD_ADDRESS = _native.pack((0,))[0]
+
+
+class Target(NamedTuple):
+    """How one device takes arrays and makes code."""
+
+    key: Hashable
+    #: For `_native.pack`.
+    describe: Callable[[Any], tuple[Any, ...]] | None
+    #: Takes the recipe and the signature of the words before the arguments. Runs off the loop.
+    build: Callable[[Recipe, tuple[Any, ...]], Any]
+
+
+class Placed(NamedTuple):
+    """The plan of an `Indices` or `Faces`, with its arrays where a device can read them."""
+
+    words: bytes
+    phases: tuple[int, ...]
+    arrays: object
+
+
+class KernelWork(Operation):
+    """A launch or a reduction. Its code, and its extent's plan, may still be in the making."""
+
+    __slots__ = ()
+    #: For the subclasses to declare, as they have another base with slots.
+    SLOTS = ("_args", "_code", "_kernel", "_out", "_plan", "prerequisites")
+
+    _kernel: Kernel
+    _args: tuple[Any, ...]
+    _code: Preparation[Any]
+    _plan: Preparation[Placed] | None
+    #: The user's `out`, and the same as an array.
+    _out: tuple[Any, Any] | None
+
+    def prepare(
+        self: Any,
+        target: Target,
+        kernel: Kernel,
+        extent: Any,
+        args: tuple[Any, ...],
+        ops: Ops | None = None,
+        out: Any = None,
+    ) -> tuple[bytes, bytes, bytes, int]:
+        """Check the call, and start compiling unless that is done.
+
+        Gives the words of `out`, the extent and the arguments, and the number of indices.
+        An irregular extent has no words yet: the subclass must set `_plan`.
+        """
+        if type(extent) is int and 0 <= extent < LIMIT:
+            leading, extent_words, count = _LINE, _pack_line(0, extent), extent
+        else:
+            leading, extent_words, count = _pack_extent(extent)
+        try:
+            signature, words = _native.pack(args, target.describe)
+        except LookupError:
+            args, signature, words = _pack_foreign(args, target)
+
+        self._out, out_words = None, b""
+        if out is not None:
+            array = as_array(out, "out=")
+            _, destination, out_words = _pack_foreign((array,), target)
+            self._out, leading = (out, array), destination + leading
+        elif ops is not None:
+            leading = _RECORD_ADDRESS + leading
+
+        key = (target.key, leading, signature, ops)
+        try:
+            code = kernel.variants[key]
+        except (AttributeError, KeyError, TypeError):
+            code = None
+        if code is None or code.error is not None:  # The user may have mended a global.
+            code = _start_compiling(target, kernel, key, self._out and self._out[1])
+        if self._out is not None and code.value is not None:
+            code.value.outcome.check_out_size(self._out[1].size)
+        self._kernel, self._args, self._code, self._plan = kernel, args, code, None
+        self.prerequisites = code.prerequisites
+        return out_words, extent_words, words, count
+
+    def prepare_plan(
+        self: Any, extent: Irregular, key: Hashable, place: Callable[[], Placed]
+    ) -> None:
+        plan = extent.prepared.get(key)
+        if plan is None or plan.error is not None:
+            plan = extent.prepared[key] = Preparation(place)
+        self._plan = plan
+        self.prerequisites += plan.prerequisites
+
+    def ready_code(self) -> Any:
+        """The compiled code, once the prerequisites have ended; or else its failure."""
+        code = self._code.get()
+        if self._out is not None:
+            code.outcome.check_out_size(self._out[1].size)
+        return code
+
+    @property
+    def label(self) -> str:
+        return self._kernel.name
+
+    @property
+    def outcome(self) -> Outcome:
+        """The ops and dtypes of a reduction that has started."""
+        outcome: Outcome = self._code.get().outcome
+        return outcome
+
+    @property
+    def returns_tuple(self) -> bool:
+        return self.outcome.is_tuple
+
+    def reduced(self, totals: Any, partial: bool) -> Any:
+        """The result of a reduction that has ended, and has filled either `out` or `totals`."""
+        if self._out is not None:
+            return self._out[0]
+        return self.outcome.parts(totals) if partial else self.outcome.values(totals)
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return (), list(arrays_in(self._args if self._out is None else (*self._args, self._out[1])))
+
+
+class WarmUp(Procedure):
+    """Compiles a kernel by making launches of it, which are never started.
+
+    Without an extent it tries the likely kinds of index in turn.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[Any, Ops | None, Any], KernelWork],
+        kernel: Kernel,
+        args: tuple[Any, ...],
+        extent: Any,
+        op: Ops | None,
+        out: Any,
+    ) -> None:
+        _check_kernel(kernel)
+        if op is None and (out is not None or _returns_a_value(kernel)):
+            op = SUM
+        self._name = kernel.name
+        first, *self._other_extents = _likely_extents(args) if extent is None else [extent]
+        self._first = make(first, op, out)
+        self._make = lambda extent: make(extent, op, out)
+
+    @property
+    def label(self) -> str:
+        return f"compile {self._name}"
+
+    def steps(self, task: Task[Any]) -> Steps[None]:
+        failures: list[CompileError] = []
+        for work in self._attempts():
+            for prerequisite in work.prerequisites:  # noqa: UP028  # A tuple cannot be sent to.
+                yield prerequisite
+            try:
+                work.ready_code()
+            except CompileError as failure:
+                failures.append(failure)
+            else:
+                return
+        # The wrong kind of index fails at its first use, so the right kind gets furthest.
+        raise max(failures, key=lambda failure: vars(failure).get("kernel_line", 0))
+
+    def _attempts(self) -> Iterator[KernelWork]:
+        yield self._first
+        yield from map(self._make, self._other_extents)
+
+
+def checked_block(block: Any) -> int:
+    """The threads of a block. An `@aa.kernel` has no use for their shape."""
+    sides = [_positive(side, "block") for side in (block if isinstance(block, tuple) else (block,))]
+    if prod(sides) > MAX_BLOCK:
+        raise ValueError(f"block={block} is too large: a block has at most {MAX_BLOCK} threads")
+    return prod(sides)
+
+
+def checked_grain(grain: Any) -> int:
+    return min(_positive(grain, "grain"), LIMIT)
+
+
+def refuse_shared_bytes(shared_bytes: int) -> None:
+    raise TypeError(
+        f"shared_bytes={shared_bytes} is only for native CUDA kernels; "
+        "an @aa.kernel takes its scratch memory from aa.local_array"
+    )
+
+
+def _positive(value: Any, name: str) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {value!r}") from None
+    if number < 1:
+        raise ValueError(f"{name} must be at least 1, not {number}; leave it out for the default")
+    return number
+
+
+def _pack_extent(extent: Any) -> tuple[tuple[Any, ...], bytes, int]:
+    if isinstance(extent, Irregular):
+        return _native.pack((extent.blank,))[0], b"", len(extent)
+    walk, count = regular(extent)
+    return *_native.pack((walk,)), count
+
+
+def _pack_foreign(
+    args: tuple[Any, ...], target: Target
+) -> tuple[tuple[Any, ...], tuple[Any, ...], bytes]:
+    """Pack values of which some may be other libraries' arrays, and give them as converted."""
+    try:
+        return args, *_native.pack(args, target.describe)
+    except LookupError:
+        args = _converted(args)
+    try:
+        return args, *_native.pack(args, target.describe)
+    except LookupError:
+        raise TypeError(
+            "an array is on a GPU and the queue on the CPU; "
+            "use a queue of that GPU, or fetch the array with to_host"
+        ) from None
+
+
+def _converted(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return rebuild_tuple(value, [_converted(item) for item in value])
+    try:
+        _native.pack((value,))
+    except LookupError:
+        if not is_array(value):
+            raise TypeError(
+                f"a kernel takes numbers, arrays and tuples of those, not {type(value).__name__}; "
+                "make a list into a tuple or an array, and await a Task for its result"
+            ) from None
+        return as_array(value)
+    return value
+
+
+def _check_kernel(kernel: object) -> None:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(
+            f"{kernel!r} is not an @aa.kernel; decorate a Python function with that. "
+            "Native CUDA kernels work only with `launch`, on a CUDA queue"
+        )
+
+
+def _start_compiling(target: Target, kernel: Kernel, key: Any, out: Any) -> Preparation[Any]:
+    _check_kernel(kernel)
+    _, leading, signature, ops = key
+    recipe = Recipe(kernel.py_func, signature, ops)
+    if out is not None:
+        _check_out(parse(leading)[0], out.size, ops)
+    code = kernel.variants[key] = Preparation(partial(target.build, recipe, leading))
+    return code
+
+
+def _check_out(out: Any, size: int, ops: Ops) -> None:
+    if out.dtype.names or unsupported_dtype(out) is not None:
+        raise TypeError(f"out= cannot have dtype {out.dtype}; use that of the kernel's values")
+    if out.flags & READ_ONLY:
+        raise ValueError("out= is read-only; pass a writable array")
+    if not size or (isinstance(ops, tuple) and size != len(ops)):
+        raise ValueError(
+            f"out= has {size} elements, and op= has {len(listed(ops))}; "
+            "pass a view with one element for each value that the kernel returns"
+        )
+
+
+def _returns_a_value(kernel: Kernel) -> bool:
+    for before, step in pairwise(dis.get_instructions(kernel.py_func)):
+        if step.opname == "RETURN_CONST" and step.argval is not None:
+            return True
+        is_none = before.opname == "LOAD_CONST" and before.argval is None
+        if step.opname == "RETURN_VALUE" and not is_none:
+            return True
+    return False
+
+
+def _likely_extents(args: tuple[Any, ...]) -> list[Any]:
+    """Tuples as long as the arrays have axes come first: `u[index]` compiles with an int too."""
+    ranks = sorted({getattr(array, "ndim", 0) for array in arrays_in(args)} - {0, 1}, reverse=True)
+    return [(1,) * rank if rank else 1 for rank in dict.fromkeys([*ranks, 0, 2, 3, 1])]
