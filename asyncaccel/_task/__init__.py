@@ -3,7 +3,7 @@
 from .host import HostCall, arrays_in, host_call
 from .internal import Preparation, Procedure, Signal, Steps, signal, step
 from .joins import all_of, drain
-from .operation import Group, Lane, Operation
+from .operation import Group, Lane, Observer, Operation
 from .task import After, Task, dependencies, elapsed
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Group",
     "HostCall",
     "Lane",
+    "Observer",
     "Operation",
     "Preparation",
     "Procedure",

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from .errors import ClosedError, DependencyError, TaskCancelled
 from .failure import Failure
-from .operation import Group
+from .operation import Group, Observer
 
 if TYPE_CHECKING:
     from .._native import Job
@@ -40,6 +40,8 @@ busy: dict[Group, None] = {}
 on_busy: Callable[[], None] | None = None
 #: Why no more tasks are taken, once the interpreter is exiting.
 closed: str | None = None
+
+observers: list[Observer] = []
 
 _ready: deque[Task[Any]] = deque()
 _released: list[object] = []
@@ -79,6 +81,8 @@ def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any]
     global _submissions
     if closed:
         raise ClosedError(closed)
+    for observer in observers:
+        observer.submitting(task, order, after)
     _submissions += 1
     group, operation = task._group, task._operation
     if not group.unfinished:
@@ -294,6 +298,8 @@ def _settle(task: Task[Any]) -> None:
         return
     if task._timed and task._times and task._job is None:
         task._times = (task._times[0], monotonic())
+    for observer in observers:
+        observer.settling(task)
     task._state = SETTLED
     if task._followers:
         _ready.extend(task._followers)

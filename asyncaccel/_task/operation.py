@@ -85,6 +85,21 @@ class Lane(ABC):
         return None
 
 
+class Observer:
+    """Watches every task, internal steps too, while it is in `graph.observers`."""
+
+    def submitting(
+        self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]
+    ) -> None:
+        """Called with the lock held, before anything changes. An exception refuses the task."""
+
+    def settling(self, task: Task[Any]) -> None:
+        """Called with the lock held, while the task still has its operation."""
+
+    def found_done(self, task: Task[Any]) -> None:
+        """Called, without the lock, whenever the program learns that the task has ended."""
+
+
 class Group(Report):
     """The unfinished tasks and the unseen failures of one queue or communicator."""
 

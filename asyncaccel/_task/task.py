@@ -108,7 +108,9 @@ class Task(Generic[T_co]):
 
     def __await__(self) -> Generator[Any, None, T_co]:
         yield from until_resolved(self)
-        return cast(T_co, self._value) if self._failure is None else self.result()
+        if self._failure is None and not graph.observers:
+            return self._value  # type: ignore[no-any-return]
+        return self.result()
 
     def wait(self, timeout: float | None = None) -> T_co:
         """Block until the task has ended and give its result. Needs no event loop.
@@ -122,6 +124,9 @@ class Task(Generic[T_co]):
         """Whether the task has a result or an exception."""
         if not self._resolved:
             progress()
+        if graph.observers and self._resolved:
+            for observer in graph.observers:
+                observer.found_done(self)
         return self._resolved
 
     def result(self) -> T_co:

@@ -1,0 +1,99 @@
+import os
+import time
+
+import numpy as np
+import pytest
+from support import add, busy, run_script
+
+import asyncaccel as aa
+
+
+def test_devices_describe_themselves(device):
+    assert device in aa.devices()
+    assert aa.device(str(device)) is aa.device(device) is device
+    assert device.xp.__name__ == {"cpu": "numpy", "cuda": "cupy"}[device.kind]
+    assert device.warp_size == {"cpu": 1, "cuda": 32}[device.kind]
+    assert device.name in repr(device)
+    assert 0 < device.memory_info().free <= device.memory_info().total
+
+
+def test_the_environment_chooses_the_default_device(monkeypatch):
+    monkeypatch.delenv("ASYNCACCEL_DEVICE", raising=False)
+    assert aa.device().kind == aa.devices()[-1].kind
+    monkeypatch.setenv("ASYNCACCEL_DEVICE", "cpu")
+    assert aa.Queue().device.kind == "cpu"
+    monkeypatch.setenv("ASYNCACCEL_DEVICE", "gpu")
+    with pytest.raises(ValueError, match=r"'gpu' \(from ASYNCACCEL_DEVICE\)"):
+        aa.device()
+
+
+def test_asking_for_cuda_where_it_cannot_work_says_why(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    program = """
+        print(aa.device().kind)
+        try:
+            aa.device("cuda")
+        except aa.DeviceError as error:
+            print(error)
+    """
+    default, reason = run_script(program, "").splitlines()
+    assert default == "cpu"
+    assert "no NVIDIA driver" in reason or "NO_DEVICE" in reason
+
+
+@pytest.mark.parametrize(("ranks", "divisor"), [("1", 1), ("2", 2), ("999", 999)])
+def test_ranks_on_a_node_share_its_cores(monkeypatch, ranks, divisor):
+    monkeypatch.delenv("ASYNCACCEL_THREADS", raising=False)
+    monkeypatch.setenv("MPI_LOCALRANKID", "0")
+    monkeypatch.setenv("MPI_LOCALNRANKS", ranks)
+    assert aa.Queue("cpu")._lane.threads == max(1, len(os.sched_getaffinity(0)) // divisor)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [({"threads": 0}, ValueError), ({"priority": 0.5}, TypeError), ({"stream": 1}, TypeError)],
+)
+def test_bad_queue_settings_are_refused(arguments, error):
+    with pytest.raises(error):
+        aa.Queue("cpu", **arguments)
+
+
+@pytest.mark.parametrize("priority", [-(10**12), -1, 1])
+async def test_a_queue_of_any_priority_runs(device, priority):
+    async with aa.Queue(device, priority=priority, name="mine") as queue:
+        assert (await queue.to_host(queue.full(2, 3))).tolist() == [3, 3]
+    assert repr(queue) == f"<Queue 'mine' on {device}: closed>"
+
+
+async def test_timed_tasks_tell_their_duration(queue):
+    x = queue.zeros(100)
+    await queue.compile(add, x, 1.0)
+    began = time.monotonic()
+    start = queue.marker(timed=True)
+    tasks = [
+        queue.launch(add, 100, x, 1.0, timed=True),
+        queue.host_task(time.sleep, 0.02, timed=True),
+        queue.memcpy(np.empty(100), x, timed=True),
+        queue.call(x.fill, 0, timed=True),
+    ]
+    await (end := queue.marker(timed=True))
+    assert all(task.elapsed > 0 for task in tasks)
+    assert 0.02 <= tasks[1].elapsed <= aa.elapsed(start, end) <= time.monotonic() - began
+
+
+async def test_only_finished_and_timed_tasks_have_a_duration(queue):
+    with busy(queue):
+        timed, plain = queue.marker(timed=True), queue.marker()
+        with pytest.raises(Exception, match="has not ended"):
+            _ = timed.elapsed
+    await plain
+    with pytest.raises(aa.Error, match="timed=True"):
+        aa.elapsed(timed, plain)
+
+
+async def test_tasks_are_named_for_their_work(queue):
+    x = queue.zeros(1)
+    tasks = [queue.launch(add, 1, x, 1.0), queue.fill(x, 0, name="reset"), queue.host_task(int)]
+    await aa.all_of(tasks)
+    assert [task.name for task in tasks] == ["add", "reset", "int"]
+    assert repr(tasks[1]) == f"<Task 'reset' on queue {queue.name!r}: done>"

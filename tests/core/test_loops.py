@@ -1,0 +1,176 @@
+import asyncio
+import contextvars
+import threading
+import time
+
+import anyio
+import numba
+import pytest
+import trio
+import uvloop
+from support import Boom, add, boom, busy, turns
+
+import asyncaccel as aa
+from asyncaccel.testing import held
+
+RUNNERS = {
+    "asyncio": lambda main: asyncio.run(main()),
+    "debug": lambda main: asyncio.run(main(), debug=True),
+    "uvloop": lambda main: uvloop.run(main()),
+    "trio": trio.run,
+}
+
+
+@pytest.fixture(params=RUNNERS)
+def run(request):
+    return RUNNERS[request.param]
+
+
+def test_every_kind_of_task_is_awaited_on_every_loop(device, run):
+    async def double(values):
+        await anyio.sleep(0)
+        return 2 * values
+
+    async def main():
+        async with aa.Queue(device) as queue:
+            x = queue.zeros(2)
+            await queue.launch(add, 2, x, 1.0)
+            with pytest.raises(Boom):
+                await queue.host_task(boom)
+            with busy(queue):
+                doubled = queue.host_task(double, queue.to_host(x))
+                with anyio.move_on_after(0.01) as scope:
+                    await doubled
+            return scope.cancelled_caught, (await doubled).tolist()
+
+    assert run(main) == (True, [2, 2])
+
+
+def test_a_cancelled_scope_still_waits_for_running_work(device, run):
+    async def main():
+        gate = threading.Event()
+        with anyio.CancelScope() as scope:
+            async with aa.Queue(device) as queue:
+                running, waiting = queue.host_task(gate.wait), queue.marker()
+                threading.Thread(target=lambda: (_outcome(waiting), gate.set())).start()
+                scope.cancel()
+                await waiting
+        return running.done(), waiting.cancelled()
+
+    assert run(main) == (True, True)
+
+
+def _outcome(task):
+    with pytest.raises(aa.TaskCancelled):
+        task.wait()
+
+
+def test_waiting_leaves_the_processor_alone(queue, run):
+    async def main():
+        with held(queue):
+            task, before = queue.marker(), time.process_time()
+            with anyio.move_on_after(0.4):
+                await task
+            return time.process_time() - before
+
+    assert run(main) < 0.08
+
+
+def test_a_queue_outlives_its_loop(queue, run, caplog):
+    gate = threading.Event()
+
+    async def leave_work_pending():
+        task = queue.host_task(gate.wait)
+        with anyio.move_on_after(0.001):
+            await task
+        return [task]
+
+    async def finish():
+        gate.set()
+        await queue.marker()
+        return await task
+
+    (task,) = run(leave_work_pending)
+    assert run(finish) is True
+    assert not caplog.records
+
+
+def test_a_coroutine_whose_loop_has_closed_fails_instead_of_hanging(queue):
+    async def submit():
+        return [queue.host_task(asyncio.sleep, 0)]
+
+    with held(queue):
+        (task,) = asyncio.run(submit())
+    with pytest.raises(aa.ClosedError, match="event loop"):
+        task.wait()
+
+
+def test_a_coroutine_needs_a_loop(queue):
+    with pytest.raises(aa.Error, match="no event loop"):
+        queue.host_task(asyncio.sleep, 0)
+
+
+async def test_blocking_calls_work_inside_a_running_loop(device):
+    with aa.Queue(device) as queue:
+        x = queue.zeros(1)
+        queue.launch(add, 1, x, 1.0).wait()
+        assert queue.to_host(x).wait().tolist() == [1]
+
+
+def test_one_task_has_waiters_in_several_threads_and_loops(queue):
+    results = []
+
+    async def wait():
+        results.append(await task)
+
+    with busy(queue):
+        task = queue.host_task(int, "5")
+        threads = [threading.Thread(target=run, args=(wait,)) for run in RUNNERS.values()]
+        threads.append(threading.Thread(target=lambda: results.append(task.wait())))
+        for thread in threads:
+            thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [5] * 5
+
+
+async def test_awaits_that_end_at_once_still_let_the_loop_turn(queue):
+    turned = asyncio.create_task(turns(3))
+    while not turned.done():
+        await queue.marker()
+    assert turned.result() is None
+
+
+async def test_a_host_task_gets_on_beside_a_loop_that_never_sleeps(queue):
+    def drop_the_gil_often():
+        for _ in range(50):
+            time.sleep(0)
+        return "done"
+
+    task = queue.host_task(drop_the_gil_often)
+    while not task.done():
+        sum(range(3000))
+        await asyncio.sleep(0)
+    assert task.result() == "done"
+
+
+async def test_futures_work_with_asyncio_wait(queue):
+    with held(queue):
+        futures = [queue.host_task(int, "1").as_future(), queue.host_task(boom).as_future()]
+        assert not (await asyncio.wait(futures, timeout=0))[0]
+    await asyncio.wait(futures)
+    assert futures[0].result() == 1
+    assert isinstance(futures[1].exception(), Boom)
+
+
+async def test_a_host_task_sees_the_submitters_context(queue):
+    request = contextvars.ContextVar("request")
+    request.set(42)
+    assert await queue.host_task(request.get) == 42
+
+
+async def test_a_numba_function_that_keeps_the_gil_is_warned_about(queue):
+    with held(queue):
+        with pytest.warns(RuntimeWarning, match="nogil=True"):
+            queue.host_task(numba.njit(lambda: 1)).cancel()
+        queue.host_task(numba.njit(lambda: 1, nogil=True)).cancel()

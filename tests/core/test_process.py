@@ -1,0 +1,125 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import run_script, script
+
+
+def test_importing_starts_nothing():
+    check = """
+import os, sys, numpy
+before = os.listdir("/proc/self/task")
+import asyncaccel
+assert os.listdir("/proc/self/task") == before
+assert not {"cupy", "mpi4py", "numba"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_an_idle_process_ends_up_with_every_thread_asleep():
+    program = """
+        import resource
+        queue = aa.Queue()
+        queue.launch(add, 10**6, queue.zeros(10**6), 1.0)
+        queue.host_task(int).wait()
+
+        def wakeups_in_a_while():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+            time.sleep(0.3)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before
+
+        eventually(lambda: wakeups_in_a_while() == 1)
+        print("asleep")
+    """
+    assert run_script(program) == "asleep\n"
+
+
+@pytest.mark.parametrize(
+    "pending",
+    [
+        "",
+        "gate = busy(queue); gate.__enter__(); [queue.launch(add, 1, x, 1.0) for _ in range(999)];"
+        "aa.Queue().host_task(time.sleep, 1000)",
+        "queue.launch(add, 1, queue.zeros(1, 'i2'), np.int8(1))",
+    ],
+    ids=["idle", "running", "compiling"],
+)
+def test_a_program_may_end_without_closing(device, pending, monkeypatch, tmp_path):
+    if "i2" in pending:
+        monkeypatch.setenv("ASYNCACCEL_CACHE_DIR", str(tmp_path))
+    program = f"queue = aa.Queue(); x = queue.zeros(1); queue.marker().wait(); {pending}"
+    assert run_script(program, device) == ""
+
+
+def test_a_failure_unseen_at_exit_is_logged():
+    program = "task = aa.Queue().host_task(boom); eventually(task.done)"
+    done = subprocess.run(script(program), capture_output=True, text=True, check=True)
+    assert "nothing awaited it" in done.stderr
+    assert "Boom: on purpose" in done.stderr
+
+
+def test_a_forked_child_refuses_the_parents_queue_and_makes_its_own(device):
+    program = """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        queue = aa.Queue()
+        x = queue.zeros(10**5)
+        queue.launch(add, x.size, x, 1.0).wait()
+        if os.fork() == 0:
+            try:
+                queue.marker()
+            except aa.Error as error:
+                print("spawn" in str(error))
+            with aa.Queue("cpu") as own:
+                y = own.zeros(10**5)
+                own.launch(add, y.size, y, 2.0)
+                print(own.host_task(y.sum).wait(), flush=True)
+            os._exit(0)
+        os.wait()
+        print(queue.to_host(x).wait().sum())
+    """
+    assert run_script(program, device).split() == ["True", "200000.0", "100000.0"]
+
+
+def test_ctrl_c_cancels_the_waiter_and_a_second_ends_the_process(device):
+    program = """
+        async def main():
+            async with aa.Queue() as queue:
+                gate = busy(queue)
+                task = gate.__enter__()
+                try:
+                    asyncio.get_running_loop().call_soon(lambda: print("waiting", flush=True))
+                    await task
+                except asyncio.CancelledError:
+                    asyncio.get_running_loop().call_soon(lambda: print("cancelled", flush=True))
+                    raise
+
+        asyncio.run(main())
+    """
+    assert _interrupt(script(program, device), ["waiting", "cancelled"]) == -signal.SIGINT
+
+
+def test_ctrl_c_interrupts_a_blocking_wait():
+    program = """
+        gate = busy(aa.Queue())
+        task = gate.__enter__()
+        print("waiting", flush=True)
+        task.wait()
+    """
+    assert _interrupt(script(program), ["waiting"]) == -signal.SIGINT
+
+
+def _interrupt(command, cues):
+    def obey_ctrl_c():  # a background job inherits it as ignored
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen(command, preexec_fn=obey_ctrl_c, **pipes) as process:
+        try:
+            for cue in cues:
+                assert process.stdout.readline().strip() == cue
+                process.send_signal(signal.SIGINT)
+            return process.wait(30)
+        finally:
+            process.kill()
