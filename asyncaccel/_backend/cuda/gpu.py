@@ -28,6 +28,7 @@ class Gpu:
         #: What tasks held when the device faulted. Nobody knows if it is in use, so it is never freed.
         self.stranded: list[object] = []
         #: Streams are never destroyed: CuPy's pool caches blocks for each, and would strand them.
+        self.streams: list[Any] = []
         self.spare_streams: defaultdict[int, list[tuple[Any, _native.Worker]]] = defaultdict(list)
         self.spare_events: dict[bool, list[int]] = {False: [], True: []}
         self._clock: tuple[int, float] | None = None

@@ -122,6 +122,7 @@ class CudaLane(DeviceLane):
             with gpu.current():
                 self.worker = gpu.new_worker()
                 self._stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
+                gpu.streams.append(self._stream)
         self.pointer: int = self.native.ptr
 
     @property
