@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 import linecache
 import re
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from os.path import basename
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from numba import typeof
@@ -21,7 +23,7 @@ from ..recipe import Recipe
 from . import intrinsics
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_PLACE = re.compile(r'File "(.+)", line (\d+)|raised from (.+):(\d+)')
+_PLACE = re.compile(r'(?:File "|Raised from )(.+?)(?:", line | \()(\d+)')
 _AFTER_REASON = re.compile(r"\n\s*(?:File \"|During: |There are \d+ candidate)")
 
 
@@ -55,8 +57,6 @@ class Compiler(ABC):
         argument_types += tuple(map(typeof, omitted(function, len(argument_types))))
         key = (function, argument_types)
         if key not in self._compiled:
-            if function in self._active:
-                raise self.error("kernels cannot use recursion; write it as a loop", function)
             self._active.append(function)
             try:
                 thawed = function.thaw(self._translate)
@@ -93,10 +93,7 @@ class Compiler(ABC):
 
     def _explain(self, error: Exception, function: FrozenFunction) -> CompileError:
         text = _COLOUR.sub("", str(error))
-        lines = {line for _, _, line in function.code.co_lines()}
-        mentioned = [int(match[2] or match[4]) for match in _PLACE.finditer(text)]
-        candidates = [getattr(getattr(error, "loc", None), "line", None), *reversed(mentioned)]
-        line = next((line for line in candidates if line is not None and line in lines), None)
+        line = _failing_line(error, text, function.code)
         explained = self.error(_reason(text), function, line)
         if self._callee_failure is not None:
             # Numba buries a callee's failure in a list of rejected candidates.
@@ -131,6 +128,8 @@ class Compiler(ABC):
         parameters = inspect.signature(function.thaw(lambda value: value))
 
         def definition(typing_context: Any, *args: Any, **kwargs: Any) -> Any:
+            if function in self._active:
+                raise TypingError(f"{intrinsics.MISUSE}kernels cannot use recursion; write a loop")
             given = parameters.bind(*args, **kwargs).arguments
             argument_types = tuple(
                 types.unliteral(given[name]) if name in given else typeof(parameter.default)
@@ -161,6 +160,24 @@ def omitted(function: FrozenFunction, given: int) -> tuple[Any, ...]:
     """The default values that a call with `given` arguments relies on."""
     missing = function.code.co_argcount - given
     return function.defaults[-missing:] if missing > 0 and function.defaults else ()
+
+
+def _failing_line(error: Exception, text: str, code: CodeType) -> int | None:
+    """The line of `code` that Numba was working on."""
+    lines = {line for _, _, line in code.co_lines()}
+    # numba-cuda often drops the location from its error, but its frames still hold it.
+    holders = [error]
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        holders += frame.f_locals.values()
+    locations = (getattr(holder, "__dict__", {}).get("loc") for holder in holders)
+    places = [(getattr(loc, "filename", ""), getattr(loc, "line", 0)) for loc in locations]
+    mentioned = [(match[1], int(match[2])) for match in _PLACE.finditer(text)]
+    found = (
+        line
+        for file, line in (places[0], *mentioned, *places[1:])
+        if basename(file) == basename(code.co_filename) and line in lines
+    )
+    return next(found, None)
 
 
 def _reason(text: str) -> str:

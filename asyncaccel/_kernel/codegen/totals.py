@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -12,6 +11,7 @@ from numba.core import cgutils, types
 from numba.np.numpy_support import from_dtype
 
 from ..exact import LIMBS
+from ..language import function
 from ..ops import EXACT_SUM, MAX, MIN, PROD, SUM, Op
 from ..recipe import Outcome
 from . import limbs
@@ -19,6 +19,16 @@ from .compiler import Compiler
 from .emitter import BYTE, WORD, Emitter, extremum, word
 
 WORDS = types.Array(types.int64, 1, "C")
+
+
+@function
+def _add(a: complex, b: complex) -> complex:
+    return a + b
+
+
+@function
+def _multiply(a: complex, b: complex) -> complex:
+    return a * b
 
 
 class Total(ABC):
@@ -104,20 +114,23 @@ class PlainTotal(Total):
         if op in (MIN, MAX):
             return extremum(builder, op.name.lower(), self.type, a, b)
         if op in (SUM, PROD):
-            if isinstance(self.type, types.Integer):  # Numba's own would make overflow undefined.
+            if isinstance(self.type, types.Integer):
                 return builder.add(a, b) if op is SUM else builder.mul(a, b)
-            function = operator.add if op is SUM else operator.mul
-            return context.get_function(function, self.type(self.type, self.type))(builder, (a, b))
-        combine = self.compiled_combine()
+            if isinstance(self.type, types.Float):
+                return builder.fadd(a, b) if op is SUM else builder.fmul(a, b)
+            helper = _add if op is SUM else _multiply
+            combine = self.compiler.compile_helper(helper, self.type, self.type)
+        else:
+            combine = self._custom_combine()
         returned = combine.signature.return_type
         return context.cast(builder, emitter.call(combine, a, b), returned, self.type)
 
-    def compiled_combine(self) -> Any:
-        function = self.compiler.recipe.combines[self.op]
-        compiled = self.compiler.compile(function, (self.type, self.type))
+    def _custom_combine(self) -> Any:
+        combine = self.compiler.recipe.combines[self.op]
+        compiled = self.compiler.compile(combine, (self.type, self.type))
         returned = compiled.signature.return_type
         if not isinstance(returned, (types.Number, types.Boolean)):
-            raise self.compiler.error(f"an Op must return a number, not {returned}", function)
+            raise self.compiler.error(f"an Op must return a number, not {returned}", combine)
         return compiled
 
 

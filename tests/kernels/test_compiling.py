@@ -1,0 +1,180 @@
+"""Warming up, and the disk cache."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import asyncaccel as aa
+from asyncaccel._kernel import cache, cpu
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty cache, and a process that has loaded nothing from any other."""
+    monkeypatch.setenv("ASYNCACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cpu, "_loaded", {})
+    return tmp_path / "cache"
+
+
+def entries(folder):
+    return {path.name: path.stat().st_ino for path in folder.iterdir()}
+
+
+async def test_compile_runs_nothing_and_leaves_nothing_to_compile(queue, folder):
+    @aa.kernel
+    def line(i, u):
+        u[0, i] += 1
+
+    @aa.kernel
+    def plane(index, u):
+        u[index] += 1
+
+    @aa.kernel
+    def total(index, u):
+        i, j = index
+        return u[i * 2 + j]
+
+    u, out = queue.zeros((2, 2)), queue.zeros(1)
+    listed = aa.Indices([[0, 0]])
+    await aa.all_of([queue.compile(line, u), queue.compile(plane, u)])
+    await queue.compile(total, u.ravel())
+    await queue.compile(total, u.ravel(), extent=listed, op=aa.MAX, out=out)
+    assert not (await queue.to_host(u)).any()
+
+    compiled = entries(folder)
+    queue.launch(line, 2, u)
+    queue.launch(plane, u.shape, u)
+    queue.launch_reduce(total, listed, u.ravel(), op=aa.MAX, out=out)
+    assert await queue.launch_reduce(total, u.shape, u.ravel()) == 6
+    assert entries(folder) == compiled
+
+
+async def test_compile_reports_the_mistake_rather_than_the_kind_of_index(queue):
+    @aa.kernel
+    def wrong(index, u):
+        i, j = index
+        u[i + j] = u.missing
+
+    with pytest.raises(aa.CompileError, match="missing"):
+        await queue.compile(wrong, queue.zeros(2))
+
+
+def constant(value):
+    @aa.function
+    def get():
+        return value[0]
+
+    return aa.kernel(lambda _: get())
+
+
+async def test_a_compile_holds_up_neither_its_caller_nor_other_queues(queue, monkeypatch):
+    ready, slow = constant((1,)), constant((2,))
+    await queue.compile(ready)
+    release, fetch = threading.Event(), cache.fetch
+    monkeypatch.setattr(cpu, "_loaded", {})
+    monkeypatch.setattr(cache, "fetch", lambda *args: release.wait() and fetch(*args))
+    async with aa.Queue(queue.device) as other:
+        try:
+            compiling = other.launch_reduce(slow, 1)
+            assert await queue.launch_reduce(ready, 1) == 1
+            assert not compiling.done()
+        finally:
+            release.set()
+        assert await compiling == 2
+
+
+async def test_closures_share_code_only_if_their_values_are_the_same(queue, folder):
+    values = [(1,), (1.0,), (np.float32(1),), np.array([1.0]), np.array([2.0])]
+    for _ in range(2):
+        results = [await queue.launch_reduce(constant(value), 1) for value in values]
+        assert [(r, r.dtype) for r in results] == [(v[0], np.asarray(v).dtype) for v in values]
+        assert len(entries(folder)) == len(values)
+
+
+MODULE = """
+import asyncaccel as aa
+SCALE = 2
+@aa.function
+def helper(i, shift=0):
+    return SCALE * i + shift + settings.OFFSET
+@aa.kernel
+def kernel(i):
+    return helper(i)
+op = aa.Op(lambda a, b: a + b, 0)
+"""
+
+
+async def test_an_edit_anywhere_in_reach_is_never_served_stale_code(queue, folder):
+    async def run(source, offset=0):
+        namespace = {"settings": type(os)("settings")}
+        namespace["settings"].OFFSET = offset
+        exec(source, namespace)
+        return await queue.launch_reduce(namespace["kernel"], range(2, 4), op=namespace["op"])
+
+    assert await run(MODULE) == 10
+    assert await run(MODULE.replace("SCALE = 2", "SCALE = 3")) == 15
+    assert await run(MODULE.replace("SCALE * i", "SCALE - i")) == -1
+    assert await run(MODULE.replace("shift=0", "shift=1")) == 12
+    assert await run(MODULE.replace("a + b", "a | b")) == 6
+    assert await run(MODULE, offset=10) == 30
+
+
+async def test_a_damaged_entry_is_compiled_again(queue, folder):
+    await queue.compile(constant((3,)))
+    (entry,) = folder.iterdir()
+    size = entry.stat().st_size
+    entry.write_bytes(entry.read_bytes()[: size // 2])
+    cpu._loaded.clear()
+    assert await queue.launch_reduce(constant((3,)), 1) == 3
+    assert entry.stat().st_size > size // 2
+
+
+async def test_kernels_work_without_a_usable_cache_folder(queue, folder):
+    folder.write_text("a file, where the folder should be")
+    assert await queue.launch_reduce(constant((4,)), 1) == 4
+
+
+PROGRAM = """
+import math, sys
+import asyncaccel as aa
+
+class Refused(Exception):
+    pass
+
+@aa.kernel
+def wave(i, last):
+    if i > last:
+        raise Refused("too far")
+    return math.cos(i * math.pi)
+
+with aa.Queue(sys.argv[1]) as queue:
+    print(queue.launch_reduce(wave, 5, 5).wait(), "numba" in sys.modules)
+with aa.Queue("cpu") as queue:
+    try:
+        queue.launch_reduce(wave, 5, 1).wait()
+    except Refused as error:
+        print(error)
+"""
+
+
+def test_processes_fill_one_cache_together_and_later_ones_skip_numba(device, folder, tmp_path):
+    script = tmp_path / "program.py"
+    script.write_text(PROGRAM)
+
+    def run(count):
+        command = [sys.executable, script, device.kind]
+        started = [
+            subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(count)
+        ]
+        return [process.communicate(timeout=100)[0] for process in started]
+
+    outputs = run(2)
+    assert {output.replace("False", "True") for output in outputs} == {"1.0 True\ntoo far\n"}
+    written = entries(folder)
+    assert len(written) == len({"cpu", device.kind})
+    assert run(1) == ["1.0 False\ntoo far\n"]
+    assert entries(folder) == written
