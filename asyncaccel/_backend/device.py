@@ -255,7 +255,7 @@ class Device:
 
 def checked_shape(shape: Shape) -> tuple[int, ...]:
     try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))  # type: ignore[arg-type]
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     except TypeError:
         raise TypeError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
     if any(length < 0 for length in lengths):

@@ -58,5 +58,7 @@ def grid_for(extent: Any, block: Any, grain: int | None) -> Grid:
             f"aa.Grid(blocks, threads), not extent {extent!r} with block={block!r}"
         ) from None
     if count < 0 or threads < 1:
-        raise ValueError(f"need an extent of 0 or more and a block of 1 or more: {count}, {threads}")
+        raise ValueError(
+            f"need an extent of 0 or more and a block of 1 or more: {count}, {threads}"
+        )
     return Grid(-(-count // threads), threads)

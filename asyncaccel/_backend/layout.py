@@ -63,12 +63,13 @@ class _Addresses:
 
 
 def share_elements(first: Any, second: Any) -> bool:
-    """Whether two arrays, on any devices, have a byte in common; True if that is too hard to tell."""
+    """Whether two arrays, on any devices, have a byte in common; True if too hard to tell."""
     views = View.of(first), View.of(second)
     if not views[0].may_overlap(views[1]):
         return False
+    one, other = (np.asarray(_Addresses(view)) for view in views)
     try:
-        return bool(np.shares_memory(*(np.asarray(_Addresses(v)) for v in views), max_work=10_000))
+        return bool(np.shares_memory(one, other, max_work=10_000))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

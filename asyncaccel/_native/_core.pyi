@@ -67,7 +67,8 @@ def pack(
 
     A scalar gives its type and its padded bytes; a tuple its type, its length and its items; an
     array its dtype, ndim and flags, and the words pointer, shape and strides. `describe` gives
-    (dtype, flags, pointer, shape, strides) for an array; without it, any but NumPy's is a LookupError.
+    (dtype, flags, pointer, shape, strides) for an array; without it, only NumPy's are taken, and
+    any other is a LookupError.
     """
 
 def address(array: npt.NDArray[Any], /) -> int: ...
@@ -75,7 +76,7 @@ def reap(owners: list[Any], /) -> None:
     """Append the owners of the jobs that have ended, each after those it depended on."""
 
 def spin(job: Job | None, rings: int, seconds: float, /) -> None:
-    """Yield the processor and the GIL until `job` (or any) ends, the bell rings or the time is up."""
+    """Yield the core and the GIL until `job` (or any) ends, the bell rings or time is up."""
 
 def doze(rings: int, seconds: float, /) -> None:
     """Sleep until the bell has rung more than `rings` times, or the time is up."""

@@ -9,7 +9,7 @@
 /* How long a thread looks for more work before it sleeps. */
 #define AA_SPIN_NS 50000
 /* How long it sleeps before it exits. */
-#define AA_RETIRE_NS 2000000000
+#define AA_RETIRE_NS INT64_C(2000000000)
 
 /* Error words of the core itself. A routine's own words are any others but 0. */
 #define AA_NO_THREAD INT64_MIN

@@ -66,7 +66,7 @@ transaction: Final = _Transaction()
 
 
 def flush() -> None:
-    """Do what had to wait for the lock's release. Arguments go first, so no waiter finds them held."""
+    """Do what had to wait for the lock's release. Arguments go before any waiter wakes."""
     _released.clear()
     while _wakeups:
         try:
@@ -262,7 +262,8 @@ def _skip(task: Task[Any], failure: Failure) -> None:
 
 
 def _skipped_error(task: Task[Any], failure: Failure) -> BaseException:
-    if task._lane is not None and (fault := task._lane.fault()):
+    fault: BaseException | None = task._lane and task._lane.fault()
+    if fault:
         return fault
     error = DependencyError(
         f"{task._describe()} was skipped, because {failure.culprit} raised "

@@ -27,7 +27,7 @@ running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_runn
 
 
 class _Driver:
-    """Calls `progress` on one asyncio loop when the bell rings and while something needs polling."""
+    """Calls `progress` on one asyncio loop when the bell rings, and while there is polling."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -96,7 +96,7 @@ def attach_running_loop() -> _Driver | None:
 
 
 def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
-    """Call `callback` on the loop's thread, unless the loop is closed and nobody is left to care."""
+    """Call `callback` on the loop's thread, unless the loop is closed."""
     if running_loop() is loop:
         callback()
     else:

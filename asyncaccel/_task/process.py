@@ -34,7 +34,7 @@ def inherited(what: str) -> Error:
 
 @atexit.register
 def _stop() -> None:
-    """Leave pending work undone. Running jobs keep their arguments for good, so nothing is freed."""
+    """Leave pending work undone. Running jobs keep their arguments for good."""
     progress.progress()
     graph.closed = "the interpreter is exiting; close queues before that, to finish their work"
     stand_in.stop()

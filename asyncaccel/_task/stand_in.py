@@ -25,7 +25,7 @@ class StandIn:
     def reset(self) -> None:
         #: Called at each tick with the graph's lock held, for what no bell announces.
         self.checks: dict[Callable[[], None], None] = {}
-        #: Objects whose destructor may block. They are dropped on a host thread after the next tick.
+        #: Objects whose destructor may block, to be dropped on a host thread at the next tick.
         self.discarded: deque[object] = deque()
         self._thread: threading.Thread | None = None
         self._roused = threading.Event()

@@ -139,7 +139,7 @@ class Task(Generic[T_co]):
         return cast(T_co, self._value)
 
     def exception(self) -> BaseException | None:
-        """Give the exception, which then counts as seen; `asyncio.InvalidStateError` while pending."""
+        """Give the exception, which is then seen; `asyncio.InvalidStateError` while pending."""
         if not self.done():
             raise asyncio.InvalidStateError(f"{self._describe()} has not ended; await it first")
         if self._failure is None:

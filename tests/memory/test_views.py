@@ -8,7 +8,10 @@ import pytest
 import asyncaccel as aa
 
 DTYPES = [
-    *map(np.dtype, "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 c16".split()),
+    *map(
+        np.dtype,
+        ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"],
+    ),
     np.dtype([("a", "f8"), ("b", "i4"), ("c", "u4")]),
     np.dtype([("a", "u1"), ("b", "u1"), ("c", "u1")]),
     np.dtype([("tensor", "f4", (3, 25))]),

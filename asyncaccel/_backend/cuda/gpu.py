@@ -25,7 +25,7 @@ class Gpu:
         self.index = index
         #: Why the device is unusable, once it is.
         self.fault: str | None = None
-        #: What tasks held when the device faulted. Nobody knows if it is in use, so it is never freed.
+        #: What tasks held when the device faulted. It may be in use, so it is never freed.
         self.stranded: list[object] = []
         #: Streams are never destroyed: CuPy's pool caches blocks for each, and would strand them.
         self.streams: list[Any] = []
@@ -40,7 +40,7 @@ class Gpu:
 
     @contextmanager
     def current(self, stream: Any = None) -> Iterator[None]:
-        """Make this GPU and `stream` current for CuPy and the driver. Never hold it over an await."""
+        """Make this GPU and `stream` current for CuPy and the driver. Never across an await."""
         entered = driver.enter(self.context)
         mode = ctypes.c_int(driver.CAPTURE_MODE_RELAXED)
         try:

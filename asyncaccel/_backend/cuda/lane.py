@@ -198,7 +198,7 @@ class CudaLane(DeviceLane):
         return flight
 
     def record(self, flight: Flight) -> None:
-        """Mark the end of the task's work. The context must be current; the lock need not be held."""
+        """Mark the end of the task's work. Needs the context current, but not the lock."""
         try:
             driver.record_event(flight.event, self.pointer)
         except Exception as error:

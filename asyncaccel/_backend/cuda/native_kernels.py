@@ -21,7 +21,7 @@ from ..grid import Grid, grid_for
 from . import driver
 from .foreign import Borrowed
 from .lane import CudaOperation
-from .modules import load_ptx
+from .modules import capability, load_ptx
 from .parameters import Address, encode, parameters_of
 
 if TYPE_CHECKING:
@@ -36,9 +36,19 @@ _prepared: dict[Hashable, Preparation[Any]] = {}
 
 class _NativeLaunch(CudaOperation):
     def __init__(
-        self, backend: CudaBackend, kernel: Any, grid: Grid, args: tuple[Any, ...], shared_bytes: int
+        self,
+        backend: CudaBackend,
+        kernel: Any,
+        grid: Grid,
+        args: tuple[Any, ...],
+        shared_bytes: int,
     ) -> None:
-        self.backend, self.kernel, self.grid, self.shared_bytes = backend, kernel, grid, shared_bytes
+        self.backend, self.kernel, self.grid, self.shared_bytes = (
+            backend,
+            kernel,
+            grid,
+            shared_bytes,
+        )
         self.args = _adopted(args)
         key = (backend, kernel, self.read_arguments())
         if key not in _prepared or _prepared[key].error:
@@ -76,9 +86,9 @@ class _NativeLaunch(CudaOperation):
         if prod(self.grid.blocks):
             self.launch(prepared, stream)
 
-    def launch_function(self, function: Any, words: bytes, stream: int) -> None:
+    def launch_function(self, function: int, words: bytes, stream: int) -> None:
         grid = self.grid
-        driver.launch(function.ptr, grid.blocks, grid.threads, self.shared_bytes, words, stream)
+        driver.launch(function, grid.blocks, grid.threads, self.shared_bytes, words, stream)
 
 
 class _RawLaunch(_NativeLaunch):
@@ -116,7 +126,11 @@ class _RawLaunch(_NativeLaunch):
             return super().accesses()
         pairs = list(zip(self.args, self.prepared.get()[1], strict=True))
         return (
-            [arg for arg, parameter in pairs if parameter.is_pointer and parameter.is_const and arg is not None],
+            [
+                arg
+                for arg, parameter in pairs
+                if parameter.is_pointer and parameter.is_const and arg is not None
+            ],
             [arg for arg, parameter in pairs if is_array(arg) and not parameter.is_const],
         )
 
@@ -126,7 +140,7 @@ class _RawLaunch(_NativeLaunch):
         super().enqueue(stream)
 
     def launch(self, prepared: Any, stream: int) -> None:
-        self.launch_function(prepared[0], self._words or b"", stream)
+        self.launch_function(prepared[0].ptr, self._words or b"", stream)
 
 
 class _NumbaLaunch(_NativeLaunch):
@@ -138,14 +152,14 @@ class _NumbaLaunch(_NativeLaunch):
         try:
             self._signature, self._words = _native.pack(self.args, self.backend.describe)
         except LookupError as error:
-            raise TypeError(f"kernel {self.label!r} takes scalars and arrays, not {error}") from None
+            raise TypeError(
+                f"kernel {self.label!r} takes scalars and arrays, not {error}"
+            ) from None
         return self._signature
 
     def prepare(self) -> Any:
-        properties = self.backend.properties
-        capability = properties["major"], properties["minor"]
-        ptx = native_ptx(self.kernel.py_func, self._signature, capability)
-        return load_ptx(ptx.code, ptx.entry)
+        ptx = native_ptx(self.kernel.py_func, self._signature, capability(self.backend))
+        return load_ptx(self.backend, ptx)
 
     def launch(self, prepared: Any, stream: int) -> None:
         self.launch_function(prepared, self._words, stream)
@@ -166,7 +180,7 @@ class _JitLaunch(_NativeLaunch):
             raise TypeError(
                 f"kernel {self.label!r} takes numbers and device arrays, not {type(arg).__name__}"
             )
-        return type(arg), isinstance(arg, int) and -(2**31) <= arg < 2**31
+        return type(arg).__name__, isinstance(arg, int) and -(2**31) <= arg < 2**31
 
     def prepare(self) -> Any:
         # It compiles only when called, so call it into a graph that is never run.
@@ -220,7 +234,9 @@ def compile(backend: CudaBackend, kernel: Any, args: tuple[Any, ...]) -> CudaOpe
     return _kind_of(kernel)(backend, kernel, _NOTHING, args, 0)
 
 
-def symbol(backend: CudaBackend, module: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+def symbol(
+    backend: CudaBackend, module: Any, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Any:
     if not isinstance(module, cupy.RawModule):
         raise TypeError(f"symbols belong to a cupy.RawModule, not to {type(module).__name__}")
     p = ctypes.c_void_p
@@ -230,6 +246,8 @@ def symbol(backend: CudaBackend, module: Any, name: str, shape: tuple[int, ...],
         if find(ctypes.byref(pointer), ctypes.byref(size), module.module.ptr, name.encode()):
             raise ValueError(f"the module has no __device__ or __constant__ variable {name!r}")
         if prod(shape) * dtype.itemsize > size.value:
-            raise ValueError(f"{name!r} has {size.value} bytes, too few for shape {shape} of {dtype}")
+            raise ValueError(
+                f"{name!r} has {size.value} bytes, too few for shape {shape} of {dtype}"
+            )
         memory = cupy.cuda.UnownedMemory(pointer.value, size.value, module, backend.index)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))

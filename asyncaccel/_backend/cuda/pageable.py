@@ -109,7 +109,7 @@ def _copy_in_chunks(gpu: Gpu, host: NDArray[Any], device: View, upload: bool, re
             for number, index in enumerate(
                 pieces(host.shape, staging.CHUNK_BYTES // host.itemsize)
             ):
-                slot, part = number % 2, host[(*index, ...)]
+                slot, part = number % 2, host[index] if index else host
                 free(slot)
                 staged = np.ndarray(part.shape, part.dtype, buffers[slot])
                 if upload:

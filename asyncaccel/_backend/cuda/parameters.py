@@ -14,7 +14,7 @@ import numpy as np
 from . import driver
 
 _POINTER, _CONST, _SIZE_SHIFT = 256, 512, 10
-_ACCEPTED = {
+_ACCEPTED: dict[str, Any] = {
     "b": (numbers.Integral, np.bool_),
     "i": (numbers.Integral, np.bool_),
     "u": (numbers.Integral, np.bool_),
@@ -51,11 +51,13 @@ class Parameter(NamedTuple):
         if self.dtype is None:
             if isinstance(value, np.generic) and value.itemsize == self.size:
                 return value.tobytes()
-            raise TypeError(f"needs a NumPy scalar or record of {self.size} bytes, but got {value!r}")
+            raise TypeError(
+                f"needs a NumPy scalar or record of {self.size} bytes, but got {value!r}"
+            )
         if not isinstance(value, _ACCEPTED[self.dtype.kind]):
             raise TypeError(f"is {self.dtype}, but got {value!r}; convert it first")
         try:
-            return np.array(value if self.dtype.kind in "fc" else int(value), self.dtype).tobytes()  # type: ignore[call-overload]
+            return np.array(value if self.dtype.kind in "fc" else int(value), self.dtype).tobytes()
         except OverflowError:
             raise ValueError(f"is {self.dtype}, which cannot hold {value}") from None
 
@@ -98,7 +100,9 @@ def _type_codes(kernel: Any, count: int) -> list[int] | None:
     expressions = {mangled: text for text, mangled in (kernel.kernel.module.mapping or {}).items()}
     probe = files(__package__).joinpath("parameters.cu").read_text()
     probe = probe.replace("ASYNCACCEL_KERNEL", expressions.get(kernel.name, kernel.name))
-    module = cupy.RawModule(code=kernel.code + probe, options=kernel.options, backend=kernel.backend)
+    module = cupy.RawModule(
+        code=kernel.code + probe, options=kernel.options, backend=kernel.backend
+    )
     try:
         table = module.get_global("asyncaccel_parameters")
     except cupy.cuda.compiler.CompileException:  # such as a kernel known by its mangled name
@@ -109,4 +113,6 @@ def _type_codes(kernel: Any, count: int) -> list[int] | None:
 def _with_type(parameter: Parameter, code: int) -> Parameter:
     kind = chr(code & 255)
     dtype = None if kind == "V" else np.dtype(f"{kind}{code >> _SIZE_SHIFT}")
-    return Parameter(parameter.offset, parameter.size, bool(code & _POINTER), dtype, bool(code & _CONST))
+    return Parameter(
+        parameter.offset, parameter.size, bool(code & _POINTER), dtype, bool(code & _CONST)
+    )

@@ -20,13 +20,14 @@ CHUNK_BYTES = 1 << 22
 _MAX_CHUNKED_TRANSFERS = 4
 
 _PORTABLE_AND_MAPPED = 1 | 2
+_OUT_OF_MEMORY = 2
 
 
 def _allocate(size: int) -> Any:
     try:
         return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size, _PORTABLE_AND_MAPPED), 0)
     except cupy.cuda.runtime.CUDARuntimeError as error:
-        if error.status != cupy.cuda.runtime.errorMemoryAllocation:
+        if error.status != _OUT_OF_MEMORY:
             raise
     raise MemoryError(f"cannot page-lock {size:,} more bytes; free some, then call device.trim()")
 

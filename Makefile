@@ -1,0 +1,58 @@
+# Needs Python 3.11 or later, make and a C compiler. Everything else is installed into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+# The CUDA version to install CuPy for: by default the driver's, and none without a driver.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[0-9]).*/\1/p' | sed 's/1[4-9]/13/' | grep '1[23]')
+# For example, a simulated driver to run under.
+WRAPPER ?=
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+REQUIREMENTS := requirements-dev.txt $(if $(CUDA),requirements-cuda$(CUDA).txt)
+INSTALLED := $(VENV)/installed-cuda$(CUDA)
+CORE := asyncaccel/_native/_core.abi3.so
+BIN := $(VENV)/bin
+
+.PHONY: demo test bench lint docs sanitize soak setup clean
+
+demo: setup
+	$(WRAPPER) $(BIN)/mpiexec -n 2 $(BIN)/python examples/cg.py
+
+test: setup
+	$(WRAPPER) $(BIN)/python -m pytest $(ARGS)
+
+bench: setup
+	$(WRAPPER) $(BIN)/python -m benchmarks $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict asyncaccel
+
+docs: setup
+	$(BIN)/mkdocs build --strict
+
+# The native core's stress test, without Python, under each sanitizer.
+sanitize: sanitize-thread sanitize-address,undefined
+sanitize-%:
+	mkdir -p build
+	$(CC) -std=c11 -D_POSIX_C_SOURCE=200809L -O1 -g -Wall -Wextra -Werror -pthread \
+		-fsanitize=$* -fno-sanitize-recover=all -Iasyncaccel/_native -o build/stress-$* \
+		tests/native/stress.c $$(grep -l '"core.h"' asyncaccel/_native/*.c | xargs grep -L '"binding.h"')
+	setarch -R build/stress-$*
+
+soak: setup
+	ASYNCACCEL_SOAK=1 $(WRAPPER) $(BIN)/python -m pytest tests/soak --timeout 3600 $(ARGS)
+
+setup: $(CORE)
+
+$(INSTALLED): $(REQUIREMENTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(addprefix -r ,$(REQUIREMENTS))
+	touch $@
+
+$(CORE): $(INSTALLED) pyproject.toml setup.py $(wildcard asyncaccel/_native/*.[ch])
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
+clean:
+	rm -rf .venv .venv-* build site *.egg-info $(CORE)

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from support import add, run_script
+
+import asyncaccel as aa
+
+INVALID_VALUE, OUT_OF_MEMORY = 1, 2
+
+
+def test_a_faulting_kernel_fails_all_pending_work_of_its_device():
+    program = """
+        import cupy, logging
+        from asyncaccel.testing import held
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the driver may report the fault there
+        crash = cupy.RawKernel('extern "C" __global__ void crash(int *p) { *p = 1; }', "crash")
+
+        async def main():
+            queues = [aa.Queue() for _ in range(4)]
+            x = queues[0].zeros(1)
+            await queues[0].compile(crash, None)
+            with held(queues[3]):
+                with busy(queues[0]):
+                    tasks = [queues[0].launch(crash, 1, None)]
+                    for k in range(1000):
+                        queue = queues[k % 4]
+                        tasks.append(queue.launch(add, 1, x, 1.0, after=tasks[0]))
+                    tasks.append(queues[1].host_task(int))
+                outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+            print(*{type(outcome).__name__ for outcome in outcomes})
+            try:
+                await queues[2].marker()
+            except aa.DeviceError as error:
+                print("ILLEGAL_ADDRESS" in str(error))
+            for queue in queues:
+                await queue.aclose()
+            print(await aa.Queue("cpu").host_task(int, "7"), flush=True)
+
+        asyncio.run(main())
+    """
+    assert run_script(program, "cuda").split() == ["DeviceError", "True", "7"]
+
+
+async def test_a_refused_launch_fails_its_task_alone(gpu, cudasim):
+    x = gpu.zeros(1)
+    await gpu.launch(add, 1, x, 1.0)
+    cudasim.fail_next("cuLaunchKernel", INVALID_VALUE)
+    refused, skipped = gpu.launch(add, 1, x, 10.0), gpu.launch(add, 1, x, 100.0)
+    with pytest.raises(aa.DeviceError, match="cuLaunchKernel failed with CUDA_ERROR_INVALID_VALUE"):
+        await refused
+    assert isinstance(skipped.exception(), aa.DependencyError)
+    assert (await gpu.to_host(x)).tolist() == [1]
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+async def test_a_refused_copy_fails_its_task_alone(gpu, cudasim, size):
+    x = gpu.zeros(size)
+    await gpu.marker()
+    cudasim.fail_next("cuMemcpyAsync", INVALID_VALUE)
+    with pytest.raises(aa.DeviceError, match="cuMemcpyAsync"):
+        await gpu.memcpy(x, np.ones(size))
+    assert not (await gpu.to_host(x)).any()
+
+
+async def test_exhausting_the_device_leaves_the_queue_usable(gpu):
+    free = gpu.device.memory_info().free + gpu.device.memory_info().cached
+    kept = gpu.empty(free * 2 // 3, np.uint8)
+    with pytest.raises(MemoryError, match=f"cannot allocate {kept.size:,} bytes"):
+        gpu.empty_like(kept)
+    del kept
+    gpu.device.trim()
+    assert (await gpu.to_host(gpu.full(1, 2))).tolist() == [2]
+
+
+def test_exhausting_pinned_memory_is_a_memory_error(gpu, cudasim):
+    cudasim.fail_next("cuMemHostAlloc", OUT_OF_MEMORY)
+    with pytest.raises(MemoryError, match="page-lock"):
+        gpu.device.pinned(2**25, np.uint8)

@@ -1,0 +1,157 @@
+import cupy
+import numpy as np
+import pytest
+from cupyx import jit
+from numba import cuda
+
+import asyncaccel as aa
+
+SOURCE = """
+#include <cupy/complex.cuh>
+typedef float number;
+#define COUNT unsigned
+struct Pair { int a; float b; };
+__constant__ float scale[2];
+
+extern "C" __global__ void axpy(COUNT n, number a, const number *__restrict__ x, number *y) {
+    unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) y[i] += a * x[i];
+}
+extern "C" __global__ void count(int *counter) { atomicAdd(counter, 1); }
+extern "C" __global__ void mixed(bool b, double d, short s, complex<float> c, Pair p,
+                                 void *none, double *out) {
+    out[0] = b, out[1] = d, out[2] = s, out[3] = c.imag(), out[4] = p.a + p.b, out[5] = !none;
+}
+extern "C" __global__ void reverse(float *x) {
+    extern __shared__ float tile[];
+    tile[threadIdx.x] = x[threadIdx.x];
+    __syncthreads();
+    x[threadIdx.x] = scale[1] * tile[blockDim.x - 1 - threadIdx.x];
+}
+template <typename T> __global__ void set(T *x, T value) { *x = value; }
+"""
+MODULE = cupy.RawModule(code=SOURCE, name_expressions=["set<float>"])
+axpy, count, mixed = (cupy.RawKernel(SOURCE, name) for name in ("axpy", "count", "mixed"))
+
+
+@jit.rawkernel()
+def jit_axpy(n, a, x, y):
+    i = jit.grid(1)
+    if i < n:
+        y[i] += a * x[i]
+
+
+@cuda.jit
+def numba_axpy(n, a, x, y):
+    i = cuda.grid(1)
+    if i < n:
+        y[i] += a * x[i]
+
+
+@pytest.mark.parametrize("kernel", [axpy, jit_axpy, numba_axpy], ids=["raw", "cupyx", "numba"])
+async def test_each_kind_of_kernel_takes_python_scalars(gpu, kernel):
+    x, y = gpu.full(300, 1, np.float32), gpu.zeros(300, np.float32)
+    await gpu.compile(kernel, 300, 100.0, x, y)
+    gpu.launch(kernel, 300, 300, 2.0, x, y)
+    task = gpu.launch(kernel, aa.Grid(5, 64), 300, 0.5, x, y)
+    assert ((await gpu.to_host(y)) == 2.5).all()
+    assert "axpy" in task.name
+
+
+async def test_every_kind_of_parameter_arrives(gpu):
+    out, pair = gpu.zeros(6), np.array((3, 0.5), "i4,f4")[()]
+    gpu.launch(mixed, 1, True, 2, np.int64(-3), 1 + 4j, pair, None, out, block=1)
+    assert (await gpu.to_host(out)).tolist() == [1, 2, -3, 4, 3.5, 1]
+
+
+async def test_a_template_of_a_module_converts_to_its_own_types(gpu):
+    x = gpu.zeros(1, np.float32)
+    gpu.launch(MODULE.get_function("set<float>"), 1, x, 2.0)
+    assert (await gpu.to_host(x)).tolist() == [2]
+
+
+async def test_shared_memory_and_symbols(gpu):
+    gpu.memcpy(aa.symbol(MODULE, "scale", 2, np.float32), np.array([0, 10], np.float32))
+    x = gpu.to_device(np.arange(4), np.float32)
+    gpu.launch(MODULE.get_function("reverse"), aa.Grid(1, 4), x, shared_bytes=16)
+    assert (await gpu.to_host(x)).tolist() == [30, 20, 10, 0]
+    with pytest.raises(ValueError, match="8 bytes"):
+        aa.symbol(MODULE, "scale", 3, np.float32)
+    with pytest.raises(ValueError, match="no __device__"):
+        aa.symbol(MODULE, "missing", 1, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("extent", "block", "threads"),
+    [
+        (0, None, 0),
+        (aa.Grid((2, 0), 8), None, 0),
+        (33, 32, 64),
+        (aa.Grid((2, 3), (2, 2)), None, 24),
+    ],
+)
+async def test_an_extent_becomes_whole_blocks_or_none(gpu, extent, block, threads):
+    counter = gpu.zeros(1, np.int32)
+    gpu.launch(count, extent, counter, block=block)
+    assert (await gpu.to_host(counter)).tolist() == [threads]
+
+
+@pytest.mark.parametrize(("blocks", "threads"), [(-1, 1), (1, 0), ((1,) * 4, 1), (1, (64, 64))])
+def test_impossible_grids_are_refused(blocks, threads):
+    with pytest.raises(ValueError, match=r"block|threads"):
+        aa.Grid(blocks, threads)
+
+
+MISTAKES = [
+    (lambda x: (4, 2.0, x), TypeError, "takes 4 argument"),
+    (lambda x: (4.5, 2.0, x, x), TypeError, "parameter 1 .* is uint32, but got 4.5"),
+    (lambda x: (-1, 2.0, x, x), ValueError, "cannot hold -1"),
+    (lambda x: (4, x, x, x), TypeError, "parameter 2 .* got an array"),
+    (lambda x: (4, 2.0, 7, x), TypeError, "is a pointer"),
+    (lambda x: (4, 2.0, x.view(np.float64), x), TypeError, "points to float32"),
+    (lambda x: (4, 2.0, x[::2], x), ValueError, "strides"),
+    (lambda x: (4, 2.0, np.zeros(1, np.float32), x), TypeError, "host memory"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "error", "message"), MISTAKES)
+async def test_arguments_that_do_not_fit_are_refused(gpu, arguments, error, message):
+    x, fresh = gpu.zeros(4, np.float32), cupy.RawKernel(SOURCE, "axpy")
+    with pytest.raises(error, match=message):  # before the compile, perhaps only by its task
+        await gpu.launch(fresh, 4, *arguments(x))
+    await gpu.compile(fresh, 4, 2.0, x, x)
+    with pytest.raises(error, match=message):
+        gpu.launch(fresh, 4, *arguments(x))
+
+
+async def test_a_kernel_without_source_takes_only_exact_scalars(gpu, tmp_path):
+    source = 'extern "C" __global__ void set(float *x, float value) { *x = value; }'
+    (tmp_path / "set.ptx").write_bytes(_ptx(source))
+    kernel = cupy.RawModule(path=str(tmp_path / "set.ptx")).get_function("set")
+    x = gpu.zeros(1, np.float32)
+    with pytest.raises(TypeError, match="NumPy scalar or record of 4 bytes"):
+        await gpu.launch(kernel, 1, x, 2.0)
+    gpu.launch(kernel, 1, x, np.float32(2))
+    assert (await gpu.to_host(x)).tolist() == [2]
+
+
+def _ptx(source):
+    nvrtc = cupy.cuda.nvrtc
+    program = nvrtc.createProgram(source, "source.cu", (), ())
+    nvrtc.compileProgram(program, [f"-arch=compute_{cupy.cuda.Device().compute_capability}"])
+    return nvrtc.getPTX(program)
+
+
+async def test_a_kernel_that_does_not_compile_fails_only_its_task(gpu):
+    broken = cupy.RawKernel('extern "C" __global__ void broken() { nonsense; }', "broken")
+    with pytest.raises(aa.CompileError, match="nonsense"):
+        await gpu.launch(broken, 1)
+    await gpu.marker()
+
+
+def test_the_cpu_refuses_cuda_kernels_and_arrays(gpu):
+    with aa.Queue("cpu") as cpu:
+        with pytest.raises(TypeError):
+            cpu.launch(count, 1, cpu.zeros(1, np.int32))
+        with pytest.raises(TypeError, match="cuda:0"):
+            cpu.fill(gpu.zeros(1), 1)
