@@ -76,6 +76,11 @@ def flush() -> None:
         wake()
 
 
+def after_unlock(call: Callable[[], object]) -> None:
+    """Have `call`, which must not raise, called at the next `flush`."""
+    _wakeups.append(call)
+
+
 def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]) -> None:
     """Add a task. A failure in `after` always skips it, one in `order` only while it is unseen."""
     global _submissions

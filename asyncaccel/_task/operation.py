@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from .failure import Report
 
 if TYPE_CHECKING:
     from .task import Task
+
+#: The rank that the calling code runs as, inside `run`.
+current_rank: ContextVar[int | None] = ContextVar("rank", default=None)
 
 
 class Operation(ABC):
@@ -30,6 +34,8 @@ class Operation(ABC):
     cancellable: bool = True
     #: It starts together with adjacent messages on its queue, unless their buffers conflict.
     is_message: bool = False
+    #: It copies into, or fills, the first array that it writes.
+    is_copy: ClassVar[bool] = False
     #: Internal tasks that must end first, such as a compile. They never fail.
     prerequisites: tuple[Task[Any], ...] = ()
 
@@ -48,6 +54,10 @@ class Operation(ABC):
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         """The arrays that it reads, and those that it may write."""
         return (), ()
+
+    def bytes_moved(self, task: Task[Any]) -> int:
+        """How much a task that has just ended copied, sent or received."""
+        return int(self.accesses()[1][0].nbytes) if self.is_copy else 0
 
     def recall(self, task: Task[Any]) -> bool:
         """Take back work that has started, if that leaves no trace, and say whether it did."""
@@ -107,6 +117,7 @@ class Group(Report):
         super().__init__()
         self.description = description
         self.internal = internal
+        self.rank = current_rank.get()
         self.unfinished: dict[Task[Any], None] = {}
         self.submitted = 0
         self.failed = 0

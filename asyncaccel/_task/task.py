@@ -55,6 +55,8 @@ class Task(Generic[T_co]):
         "_keep",
         "_lane",
         "_name",
+        "_noticed",
+        "_number",
         "_offset",
         "_operation",
         "_ordered",
@@ -67,6 +69,11 @@ class Task(Generic[T_co]):
         "_value",
         "_waiters",
     )
+
+    # Set only for diagnostics, and so left out of `__init__`: when the task was first found
+    # unfinished, and its number in profiles.
+    _noticed: float
+    _number: int
 
     def __init__(
         self,
@@ -210,10 +217,7 @@ class Task(Generic[T_co]):
 
     def _origin(self) -> str | None:
         """The file and line that submitted it."""
-        if self._code is None:
-            return None
-        line = next((n for _, end, n in self._code.co_lines() if self._offset < end), None)
-        return f"{self._code.co_filename}:{line}"
+        return None if self._code is None else source_line(self._code, self._offset)
 
     def _describe(self) -> str:
         origin = self._origin()
@@ -228,6 +232,11 @@ class Task(Generic[T_co]):
         self._operation, self._predecessors = _OVER, ()
         self._keep = self._handle = self._job = self._followers = None
         return held
+
+
+def source_line(code: CodeType, offset: int) -> str:
+    line = next((n for _, end, n in code.co_lines() if offset < end), None)
+    return f"{code.co_filename}:{line}"
 
 
 def dependencies(after: After) -> tuple[Task[Any], ...]:

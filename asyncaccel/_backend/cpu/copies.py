@@ -33,6 +33,8 @@ class Copy(CpuOperation):
 
     __slots__ = ("_label", "_reads", "_result", "_writes")
 
+    is_copy = True
+
     def __init__(
         self,
         label: str,
@@ -75,6 +77,8 @@ class Copy(CpuOperation):
 
 class HostThreadCopy(HostCall):
     """A copy that NumPy makes, on a host thread. The views may overlap."""
+
+    is_copy = True
 
     def __init__(
         self, dst: NDArray[Any], src: NDArray[Any], result: Any, label: str = "memcpy"

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class StreamMoves(CudaOperation):
     """Driver calls that were planned at submission."""
 
+    is_copy = True
+
     def __init__(
         self,
         label: str,
@@ -59,6 +61,7 @@ class Relay(Procedure):
     """Operations that run one after another, each on a GPU of its own."""
 
     label = "memcpy"
+    is_copy = True
 
     def __init__(
         self, legs: list[tuple[CudaBackend, Operation]], dst: Array, src: Array, result: Any

@@ -21,6 +21,7 @@ from .strided import plan_copy, strided_kernel
 
 class PageableCopy(StreamCall):
     label = "memcpy"
+    is_copy = True
 
     def __init__(self, gpu: Gpu, dst: Array, src: Array, fresh: bool, result: Any) -> None:
         self._dst, self._src, self._fresh, self._result = dst, src, fresh, result
