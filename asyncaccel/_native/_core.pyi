@@ -1,7 +1,11 @@
 from collections.abc import Callable
-from typing import Any, final
+from types import CodeType, ModuleType
+from typing import Any, Self, final
 
 import numpy.typing as npt
+
+from .._task import Group, Lane, Operation, Task
+from .._task.failure import Failure
 
 COPY: Routine
 AWAIT_HANDLE: Routine
@@ -60,6 +64,53 @@ class Worker:
         and `extent` alive until `reap` has returned it.
         """
 
+class TaskFields:
+    """The state of a Task. Only `_task/graph.py` and its short cut, express.c, change it."""
+
+    _operation: Operation
+    _group: Group
+    _lane: Any
+    _name: str | None
+    _keep: object
+    _timed: bool
+    _essential: bool  # never skipped or withdrawn
+    _state: int
+    _resolved: bool
+    _value: Any  # the exception, if there is a failure
+    _failure: Failure | None
+    _taint: Failure | None  # stops the tasks ordered after this one
+    _predecessors: tuple[Task[Any], ...]
+    _ordered: int  # so many predecessors come from a queue's order, the rest from `after=`
+    _cursor: int  # the predecessors before it no longer hold this task back
+    _followers: list[Task[Any]] | tuple[Task[Any]] | None
+    _waiters: list[Callable[[], object]] | None
+    _job: Any
+    _handle: Any  # the operation's or lane's own state for this run
+    _times: tuple[float, float] | None
+    _code: CodeType | None  # with `_offset`, where it was submitted
+    _offset: int
+    def __new__(
+        cls,
+        operation: Operation,
+        group: Group,
+        lane: Lane | None = None,
+        name: str | None = None,
+        timed: bool = False,
+        keep: object = None,
+        essential: bool = False,
+    ) -> Self: ...
+
+def connect(graph: ModuleType, task_type: type, over: Operation, package_directory: str, /) -> None:
+    """Give express.c the objects that it works on. Must come before the first task."""
+
+def launch(
+    group: Group, lane: Lane, kernel: object, extent: object, args: tuple[Any, ...], /
+) -> Task[None] | None:
+    """Submit a plain launch to a group that is `express`; None if it must go the long way.
+
+    `kernel.express` maps signatures to (operation, routine).
+    """
+
 def pack(
     values: tuple[Any, ...], describe: Callable[[Any], tuple[Any, ...]] | None = None, /
 ) -> tuple[tuple[Any, ...], bytes]:
@@ -73,7 +124,10 @@ def pack(
 
 def address(array: npt.NDArray[Any], /) -> int: ...
 def reap(owners: list[Any], /) -> None:
-    """Append the owners of the jobs that have ended, each after those it depended on."""
+    """Append the owners of the jobs that have ended, each after those it depended on.
+
+    Tasks from `launch` are mostly finished here instead. Needs the graph's lock.
+    """
 
 def spin(job: Job | None, rings: int, seconds: float, /) -> None:
     """Yield the core and the GIL until `job` (or any) ends, the bell rings or time is up."""

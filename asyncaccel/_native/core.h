@@ -8,6 +8,8 @@
 
 /* How long a thread looks for more work before it sleeps. */
 #define AA_SPIN_NS 50000
+/* For how much of that it keeps its core, rather than yield it between looks. */
+#define AA_BUSY_NS 1500
 /* How long it sleeps before it exits. */
 #define AA_RETIRE_NS INT64_C(2000000000)
 
@@ -100,6 +102,8 @@ typedef struct {
 /* Runs up to `width` jobs at once and splits each over up to `threads`. Threads start on demand. */
 aa_worker *aa_worker_new(int width, int threads, const aa_call *prologue, int prologue_length);
 void aa_worker_set_threads(aa_worker *, int threads);
+/* Whether it was made before a fork, so that its threads are in another process. */
+bool aa_worker_is_inherited(const aa_worker *);
 /* All its jobs must have ended. */
 void aa_worker_release(aa_worker *);
 

@@ -2,12 +2,13 @@
 #include "binding.h"
 
 #include <sched.h>
-#include <stddef.h>
 #include <string.h>
 #include <structmember.h>
 
 #include "core.h"
 
+struct aa_names aa_names;
+PyObject *aa_zero;
 static PyTypeObject *routine_type, *job_type, *worker_type;
 
 static void free_object(void *object) {
@@ -147,27 +148,35 @@ static bool read_work(PyObject *const *args, aa_work *work) {
     return (work->count >= 0 && work->grain >= 0) || wrong_arguments("submit");
 }
 
-static PyObject *worker_submit(Worker *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 8 || !PyList_Check(args[1])) return wrong_arguments("submit");
-    aa_work work = {0};
-    long priority = PyLong_AsLong(args[2]);
-    if ((priority == -1 && PyErr_Occurred()) || !read_work(args + 4, &work)) return NULL;
-    Py_ssize_t edge_count = PyList_Size(args[1]);
-    Job *job = PyObject_NewVar(Job, job_type, edge_count);
+bool aa_is_live_worker(PyObject *worker) { return Py_IS_TYPE(worker, worker_type) && !aa_worker_is_inherited(((Worker *)worker)->worker); }
+
+PyObject *aa_submit_job(PyObject *worker, PyObject *owner, PyObject *const *after, Py_ssize_t after_count, PyObject *priority,
+                        bool essential, PyObject *const *work) {
+    aa_job filled = {.priority = (int32_t)PyLong_AsLong(priority), .essential = essential};
+    if (PyErr_Occurred() || !read_work(work, &filled.work)) return NULL;
+    bool well_typed = aa_is_live_worker(worker);
+    for (Py_ssize_t k = 0; k < after_count; k++) well_typed &= Py_IS_TYPE(after[k], job_type);
+    if (!well_typed) return wrong_arguments("submit");
+    Job *job = PyObject_NewVar(Job, job_type, after_count);
     if (!job) return NULL;
-    for (Py_ssize_t k = 0; k < edge_count; k++) {
-        PyObject *earlier = PyList_GetItem(args[1], k);
-        if (!Py_IS_TYPE(earlier, job_type)) {
-            Py_DECREF(job);
-            return wrong_arguments("submit");
-        }
-        job->edges[k].job = &((Job *)earlier)->job;
-    }
-    job->owner = Py_NewRef(args[0]);
-    job->worker = Py_NewRef((PyObject *)self);
-    job->job = (aa_job){.work = work, .worker = self->worker, .priority = (int32_t)priority, .essential = args[3] == Py_True};
-    aa_submit(&job->job, job->edges, edge_count);
+    for (Py_ssize_t k = 0; k < after_count; k++) job->edges[k].job = &((Job *)after[k])->job;
+    job->owner = Py_NewRef(owner);
+    job->worker = Py_NewRef(worker);
+    job->job = filled;
+    job->job.worker = ((Worker *)worker)->worker;
+    aa_submit(&job->job, job->edges, after_count);
     return Py_NewRef((PyObject *)job);
+}
+
+static PyObject *worker_submit(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 8 || !PyList_Check(args[1])) return wrong_arguments("submit");
+    Py_ssize_t after_count = PyList_Size(args[1]);
+    PyObject **after = PyMem_Malloc((size_t)after_count * sizeof *after);
+    if (!after) return PyErr_NoMemory();
+    for (Py_ssize_t k = 0; k < after_count; k++) after[k] = PyList_GetItem(args[1], k);
+    PyObject *job = aa_submit_job(self, args[0], after, after_count, args[2], args[3] == Py_True, args + 4);
+    PyMem_Free(after);
+    return job;
 }
 
 static PyMethodDef worker_methods[] = {
@@ -186,7 +195,9 @@ static PyObject *reap(PyObject *module, PyObject *owners) {
     if (!unlisted) unlisted = aa_reap();
     while (unlisted) {
         Job *job = (Job *)((char *)unlisted - offsetof(Job, job));
-        if (PyList_Append(owners, job->owner)) return NULL;
+        /* Tasks end in order, so none may pass one that is left to Python. */
+        bool finished = !PyList_Size(owners) && job->job.status == AA_SUCCEEDED && aa_finish_express(job->owner);
+        if (!finished && (PyErr_Occurred() || PyList_Append(owners, job->owner))) return NULL;
         unlisted = unlisted->right;
         Py_CLEAR(job->owner);
         Py_CLEAR(job->worker);
@@ -202,7 +213,9 @@ static PyObject *spin(PyObject *module, PyObject *const *args, Py_ssize_t count)
     uint64_t rings = PyLong_AsUnsignedLongLong(args[1]);
     int64_t deadline = aa_now() + nanoseconds(args[2]);
     if (PyErr_Occurred()) return NULL;
-    if (job && aa_has_ended(job)) Py_RETURN_NONE;
+    /* A small job on a worker that is awake ends sooner than a system call would. */
+    for (int64_t soon = aa_now() + AA_BUSY_NS; job && aa_now() < soon;)
+        if (aa_has_ended(job)) Py_RETURN_NONE;
     Py_BEGIN_ALLOW_THREADS
     do sched_yield();
     while (!(job ? aa_has_ended(job) : aa_has_ended_jobs()) && aa_bell_rings() == rings && aa_now() < deadline);
@@ -248,6 +261,8 @@ WITHOUT_ARGUMENTS(reset) {
 
 static PyMethodDef functions[] = {
     {"pack", FASTCALL(aa_pack), NULL},
+    {"launch", FASTCALL(aa_launch), NULL},
+    {"connect", aa_connect, METH_VARARGS, NULL},
     {"address", aa_address, METH_O, NULL},
     {"reap", reap, METH_O, NULL},
     {"spin", FASTCALL(spin), NULL},
@@ -274,8 +289,13 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
 
 PyMODINIT_FUNC PyInit__core(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "asyncaccel._native._core", .m_size = -1, .m_methods = functions};
+#define INTERN(name) \
+    if (!(aa_names.name = PyUnicode_InternFromString(#name))) return NULL;
+    AA_NAMES(INTERN)
+    aa_zero = PyLong_FromLong(0);
     PyObject *module = aa_pack_init() < 0 ? NULL : PyModule_Create(&definition);
     if (module && add_type(module, &routine_spec, &routine_type) && add_type(module, &job_spec, &job_type) &&
+        add_type(module, &aa_task_fields_spec, &aa_task_fields_type) &&
         add_type(module, &worker_spec, &worker_type) && add(module, "COPY", new_routine(aa_copy, NULL, 0, NULL)) &&
         add(module, "AWAIT_HANDLE", new_routine(aa_await_handle, NULL, 0, NULL)) &&
         add(module, "SUCCEEDED", PyLong_FromLong(AA_SUCCEEDED)) && add(module, "NO_THREAD", PyLong_FromLongLong(AA_NO_THREAD)) &&

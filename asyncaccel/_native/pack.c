@@ -124,22 +124,31 @@ static int add_items(packer *packer, PyObject *tuple) {
     return 0;
 }
 
+/* The `leading` words come first, and leave no trace in the signature. */
+bool aa_pack_after(const int64_t *leading, int leading_count, PyObject *values, PyObject *describe, PyObject **signature,
+                   PyObject **words) {
+    packer packer;
+    packer.describe = describe;
+    packer.word_count = packer.signature_length = 0;
+    add_bytes(&packer, leading, 8 * (size_t)leading_count);
+    *signature = add_items(&packer, values) ? NULL : PyTuple_New(packer.signature_length);
+    for (int k = 0; k < packer.signature_length; k++) {
+        if (*signature) PyTuple_SetItem(*signature, k, packer.signature[k]);
+        else Py_DECREF(packer.signature[k]);
+    }
+    *words = *signature ? PyBytes_FromStringAndSize((const char *)packer.words, 8 * (Py_ssize_t)packer.word_count) : NULL;
+    if (!*words) Py_CLEAR(*signature);
+    return *words != NULL;
+}
+
 PyObject *aa_pack(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     if (count < 1 || count > 2 || !PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "expected pack(tuple, describe=None)");
-    packer packer;
-    packer.describe = count == 2 && args[1] != Py_None ? args[1] : NULL;
-    packer.word_count = packer.signature_length = 0;
-    PyObject *signature = add_items(&packer, args[0]) ? NULL : PyTuple_New(packer.signature_length);
-    for (int k = 0; k < packer.signature_length; k++) {
-        if (signature) PyTuple_SetItem(signature, k, packer.signature[k]);
-        else Py_DECREF(packer.signature[k]);
-    }
-    if (!signature) return NULL;
-    PyObject *words = PyBytes_FromStringAndSize((const char *)packer.words, 8 * (Py_ssize_t)packer.word_count);
-    PyObject *result = words ? PyTuple_Pack(2, signature, words) : NULL;
+    PyObject *signature, *words;
+    if (!aa_pack_after(NULL, 0, args[0], count == 2 && args[1] != Py_None ? args[1] : NULL, &signature, &words)) return NULL;
+    PyObject *result = PyTuple_Pack(2, signature, words);
     Py_DECREF(signature);
-    Py_XDECREF(words);
+    Py_DECREF(words);
     return result;
 }
 

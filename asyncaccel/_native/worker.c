@@ -104,7 +104,8 @@ static bool end(aa_job *job) {
 static bool wait_for_job(aa_worker *worker) {
     while (!worker->heap && !worker->released) {
         pthread_mutex_unlock(&lock);
-        for (int64_t deadline = aa_now() + AA_SPIN_NS; !worker->ready && aa_now() < deadline;) sched_yield();
+        for (int64_t began = aa_now(), spent = 0; !worker->ready && spent < AA_SPIN_NS; spent = aa_now() - began)
+            if (spent > AA_BUSY_NS) sched_yield();
         aa_lock(&lock);
         if (worker->heap) break;
         worker->looking--, worker->sleeping++;
@@ -183,8 +184,10 @@ void aa_worker_set_threads(aa_worker *worker, int threads) {
     pthread_mutex_unlock(&lock);
 }
 
+bool aa_worker_is_inherited(const aa_worker *worker) { return worker->generation != generation; }
+
 void aa_worker_release(aa_worker *worker) {
-    if (worker->generation != generation) return; /* its sleepers stayed in the parent */
+    if (aa_worker_is_inherited(worker)) return;
     aa_lock(&lock);
     worker->released = true;
     pthread_cond_broadcast(&worker->woken);

@@ -160,7 +160,7 @@ class BaseQueue(ABC):
         if self._generation != process.generation:
             self._check_usable()
         with graph.lock:
-            self._closed = True
+            self._closed, self._group.express = True, False
         return drain(self._group, name="close", report=report, then=self._free_lanes)
 
     def _free_lanes(self) -> None:
@@ -171,7 +171,7 @@ class BaseQueue(ABC):
         """Close without waiting for peers and without raising: `error` is on its way."""
         reason = f"{self._group.description} was left on {type(error).__name__}"
         with graph.lock:
-            self._closed = True
+            self._closed, self._group.express = True, False
         self._withdraw(reason, abandon=True)
         return self._begin_closing(report=False)
 

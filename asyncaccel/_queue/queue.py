@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from .._backend import Device
@@ -48,8 +50,10 @@ class Queue(MemoryMethods, WorkMethods):
         backend = find_device(device)._backend
         lane = backend.open_lane(operator.index(priority), threads=threads, stream=stream)
         super().__init__(lane, name, blocking)
-        #: What the current run of adjacent messages follows; None outside such a run.
-        self._before_messages: tuple[Task[Any], ...] | None = None
+        self._group.express = lane.kind == "cpu" and not self._blocking
+        #: What the latest run of adjacent messages follows.
+        self._before_messages: tuple[Task[Any], ...] = ()
+        self._last_message: Callable[[], Task[Any] | None] = lambda: None
 
     @property
     def native(self) -> Any:
@@ -71,19 +75,20 @@ class Queue(MemoryMethods, WorkMethods):
         if task._operation.is_message:
             return self._place_message(task, detached)
         if not detached:
-            group.tail, self._before_messages = (task,), None
+            group.tail = (task,)
         return tail
 
     def _place_message(self, task: Task[Any], detached: bool) -> tuple[Task[Any], ...]:
         """Adjacent messages start together, so that "send, then receive" cannot deadlock."""
         group = self._group
-        if self._before_messages is None or not group.tail:
+        if not (group.tail and group.tail[-1] is self._last_message()):
             before, messages = group.tail, []
         else:
             before = self._before_messages
             messages = [t for t in group.tail if t._state != graph.SETTLED or t._taint]
         if not detached:
             self._before_messages, group.tail = before, (*messages, task)
+            self._last_message = weakref.ref(task)
         first = [t for t in messages if t._resolved or _conflict(t._operation, task._operation)]
         return (*before, *first)
 

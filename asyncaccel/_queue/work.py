@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar, overload
 
 from .._backend import Array
 from .._kernel import SUM, Extent, Kernel, Op
+from .._native import launch as launch_express
 from .._task import After, Operation, Task, dependencies, host_call
 from .base import BaseQueue
 
@@ -48,6 +49,13 @@ class WorkMethods(BaseQueue):
         indices of a GPU thread or a CPU chunk. On CUDA, `kernel` may also be a `cupy.RawKernel`,
         or a `cupyx.jit` or `numba.cuda.jit` kernel; only those take a `Grid` and `shared_bytes`.
         """
+        if (
+            self._group.express
+            and after is block is grain is name is keep is None
+            and not (shared_bytes or timed)
+            and (task := launch_express(self._group, self._lane, kernel, extent, args))
+        ):
+            return task
         launch = self._backend.launch(kernel, extent, args, block, grain, shared_bytes, self._lane)
         return self._submit(launch, after, name, timed, keep)
 
@@ -72,6 +80,8 @@ class WorkMethods(BaseQueue):
         the tuple; with `out`, k elements on the device, the values go there and it gives `out`.
         `comm` also combines across ranks, which makes the call a collective.
         """
+        if op is None:
+            raise TypeError("op must be an operator such as aa.SUM, not None; or use `launch`")
         backend, lane = self._backend, self._lane
         if comm is None or comm.size == 1:
             reduction = backend.reduce(kernel, extent, args, op, out, block, grain, lane)

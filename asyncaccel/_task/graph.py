@@ -9,6 +9,8 @@ place until it settles, so that later work still follows the work before it.
 
 One lock guards it all. Changes are made inside `transaction` and work through lists, never by
 recursion. References are dropped and waiters woken only after the lock is released.
+
+_native/express.c takes a short cut through `submit`, `issue` and `finish`, and must agree with them.
 """
 
 from __future__ import annotations
@@ -96,6 +98,7 @@ def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any]
         busy[group] = None
     group.unfinished[task] = None
     group.submitted += 1
+    operation.submitted(task)
 
     failure = None
     for earlier in order:
@@ -116,10 +119,11 @@ def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any]
 
 
 def _link(earlier: Task[Any], later: Task[Any]) -> None:
-    if earlier._followers is not None:
-        earlier._followers.append(later)
+    followers = earlier._followers
+    if type(followers) is list:
+        followers.append(later)
     elif earlier._state != SETTLED:
-        earlier._followers = [later]
+        earlier._followers = [*followers, later] if followers else [later]
 
 
 def advance_ready() -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from . import graph, process
 from .failure import Failure
 from .operation import Group, Operation
+from .progress import progress
 from .task import After, Task, dependencies
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class _AllOf(Operation):
         self.tasks = tasks
 
     def start(self, task: Task[Any]) -> None:
-        for item in (*self.tasks, *task._predecessors[len(self.tasks) :]):
+        for item in (*self.tasks, *task._predecessors):
             if item._failure is not None:
                 _pass_on(task, item._failure, item._value)
                 return
@@ -57,10 +58,12 @@ def all_of(
                 f"all_of takes asyncaccel Tasks, not {type(item).__name__}; "
                 "use asyncio.gather for coroutines and futures"
             )
+    progress()  # tasks that have ended need no edge
     task: Task[list[T]] = Task(_AllOf(items), _loose, None, name, timed, keep)
     with graph.transaction:
         # Latest first: the last task is mostly the last to end, so only its end needs a wake-up.
-        graph.submit(task, (), (*reversed(items), *dependencies(after)))
+        pending = [item for item in reversed(items) if not item._resolved]
+        graph.submit(task, (), (*pending, *dependencies(after)))
     return task
 
 

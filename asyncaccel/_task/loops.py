@@ -104,22 +104,30 @@ def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]
             loop.call_soon_threadsafe(callback)
 
 
-def until_resolved(task: Task[Any]) -> Generator[Any, None, None]:
-    driver = drivers.get(running_loop()) or attach_running_loop()  # type: ignore[arg-type]
+def ends_this_turn(task: Task[Any]) -> bool:
+    """Spin briefly if the loop can spare the time; true if the await need not suspend."""
+    driver = drivers.get(running_loop())  # type: ignore[arg-type]
     if driver is None:
-        yield from _until_resolved_on_trio(task).__await__()
-        return
+        return False
     now = monotonic()
     if driver.turn_ends is None:
         driver.turn_ends = now + _TURN_SECONDS
         driver.loop.call_soon(driver.end_turn)
-    if now < driver.turn_ends:
-        if task._resolved or spin_on(task, now + SPIN_SECONDS):
-            return
-        driver.turn_ends = 0.0  # one spin in vain is enough for a turn
-    elif not task._resolved:
-        progress()
+    if now >= driver.turn_ends:
+        return False
+    if task._resolved or spin_on(task, now + SPIN_SECONDS):
+        return True
+    driver.turn_ends = 0.0  # one spin in vain is enough for a turn
+    return False
 
+
+def until_resolved(task: Task[Any]) -> Generator[Any, None, None]:
+    driver = attach_running_loop()
+    if driver is None:
+        yield from _until_resolved_on_trio(task).__await__()
+        return
+    if not task._resolved:
+        progress()
     future = None if task._resolved else driver.loop.create_future()
     if future is not None:
         wake = partial(call_on_loop, driver.loop, partial(_release, future))

@@ -34,8 +34,12 @@ class Operation(ABC):
     cancellable: bool = True
     #: It starts together with adjacent messages on its queue, unless their buffers conflict.
     is_message: bool = False
+    #: Other ranks take part in it. Profiles give such tasks a track of their own.
+    is_communication: ClassVar[bool] = False
     #: It copies into, or fills, the first array that it writes.
     is_copy: ClassVar[bool] = False
+    #: It may be submitted again for each pass of a recorded graph.
+    replayable: bool = True
     #: Internal tasks that must end first, such as a compile. They never fail.
     prerequisites: tuple[Task[Any], ...] = ()
 
@@ -58,6 +62,13 @@ class Operation(ABC):
     def bytes_moved(self, task: Task[Any]) -> int:
         """How much a task that has just ended copied, sent or received."""
         return int(self.accesses()[1][0].nbytes) if self.is_copy else 0
+
+    def waits_for(self, task: Task[Any]) -> str | None:
+        """What, apart from other tasks, an unfinished task needs: a peer's message, say."""
+        return None
+
+    def submitted(self, task: Task[Any]) -> None:  # noqa: B027
+        """Hear of a new task for it, before that can start or be skipped."""
 
     def recall(self, task: Task[Any]) -> bool:
         """Take back work that has started, if that leaves no trace, and say whether it did."""
@@ -119,6 +130,8 @@ class Group(Report):
         self.internal = internal
         self.rank = current_rank.get()
         self.unfinished: dict[Task[Any], None] = {}
+        #: Whether `_native.launch` may add to it: it is an open, plain, in-order queue on the CPU.
+        self.express = False
         self.submitted = 0
         self.failed = 0
         #: The tasks that the next one follows, in a group that keeps an order.

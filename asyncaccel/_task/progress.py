@@ -43,7 +43,8 @@ def progress() -> None:
             for poll in tuple(_pollers):
                 if poll():
                     _eager_until = monotonic() + _EAGER_SECONDS
-        graph.advance_ready()
+        if graph._ready:
+            graph.advance_ready()
     graph.flush()
 
 

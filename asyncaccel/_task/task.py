@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import os
-import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from functools import partial
-from types import CodeType
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
+from .. import _native
 from . import graph
 from .errors import Error, TaskCancelled
-from .failure import Failure
-from .loops import attach_running_loop, call_on_loop, until_resolved
-from .operation import Group, Lane, Operation
+from .loops import attach_running_loop, call_on_loop, ends_this_turn, until_resolved
+from .operation import Operation
 from .progress import block_on, progress
 
 T_co = TypeVar("T_co", covariant=True)
@@ -35,86 +33,18 @@ class _Over(Operation):
 _OVER = _Over()
 
 
-class Task(Generic[T_co]):
+class Task(_native.TaskFields, Generic[T_co]):
     """Work that has been submitted. It runs whether or not it is awaited.
 
     Any number of coroutines and threads may wait for it, on any loop. Cancelling an await stops
     the waiting, not the work.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_code",
-        "_cursor",
-        "_essential",
-        "_failure",
-        "_followers",
-        "_group",
-        "_handle",
-        "_job",
-        "_keep",
-        "_lane",
-        "_name",
-        "_noticed",
-        "_number",
-        "_offset",
-        "_operation",
-        "_ordered",
-        "_predecessors",
-        "_resolved",
-        "_state",
-        "_taint",
-        "_timed",
-        "_times",
-        "_value",
-        "_waiters",
-    )
-
-    # Set only for diagnostics, and so left out of `__init__`: when the task was first found
-    # unfinished, and its number in profiles.
-    _noticed: float
-    _number: int
-
-    def __init__(
-        self,
-        operation: Operation,
-        group: Group,
-        lane: Lane | None = None,
-        name: str | None = None,
-        timed: bool = False,
-        keep: object = None,
-        essential: bool = False,
-    ) -> None:
-        self._operation = operation
-        self._group = group
-        self._lane: Any = lane
-        self._name = name
-        self._timed = timed
-        self._keep = keep
-        self._essential = essential  # never skipped or withdrawn
-        self._state = graph.HELD
-        self._resolved = False
-        self._value: Any = None  # the exception, if there is a failure
-        self._failure: Failure | None = None
-        self._taint: Failure | None = None  # stops the tasks ordered after this one
-        # The first `_ordered` come from a queue's order, the rest from `after=`.
-        self._predecessors: tuple[Task[Any], ...] = ()
-        self._ordered = 0
-        self._cursor = 0  # the predecessors before it no longer hold this task back
-        self._followers: list[Task[Any]] | None = None
-        self._waiters: list[Callable[[], object]] | None = None
-        self._job: Any = None
-        self._handle: Any = None  # the operation's or lane's own state for this run
-        self._times: tuple[float, float] | None = None
-        self._code: CodeType | None = None
-        if not group.internal:
-            frame = sys._getframe(2)
-            while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
-                frame = frame.f_back
-            self._code, self._offset = frame.f_code, frame.f_lasti
+    __slots__ = ("__weakref__",)
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        yield from until_resolved(self)
+        if not ends_this_turn(self):
+            yield from until_resolved(self)
         if self._failure is None and not graph.observers:
             return self._value  # type: ignore[no-any-return]
         return self.result()
@@ -237,6 +167,9 @@ class Task(Generic[T_co]):
 def source_line(code: CodeType, offset: int) -> str:
     line = next((n for _, end, n in code.co_lines() if offset < end), None)
     return f"{code.co_filename}:{line}"
+
+
+_native.connect(graph, Task, _OVER, _PACKAGE)
 
 
 def dependencies(after: After) -> tuple[Task[Any], ...]:

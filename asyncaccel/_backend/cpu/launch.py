@@ -12,7 +12,7 @@ from ... import _native
 from ..._kernel import Kernel
 from ..._kernel.cpu import CpuCode
 from ..._kernel.extents import Faces, Irregular
-from ..._kernel.recipe import Ops, Recipe, listed
+from ..._kernel.recipe import Ops, Recipe
 from ..._task import Operation, Task
 from ..kernel_work import (
     KernelWork,
@@ -32,6 +32,19 @@ class _Loaded(CpuCode):
         super().__init__(recipe, leading)
         partial_bytes = 0 if self.outcome is None else self.outcome.record.itemsize
         self.routine = _native.Routine(self.chunk, self.merge, partial_bytes, self.library)
+        self.express: Operation | None = None
+
+
+class _Express(CpuOperation):
+    """Shared by all of `_native.launch`'s tasks for one code; each keeps its own arguments."""
+
+    label = ""
+
+    def __init__(self, name: str, code: _Loaded) -> None:
+        self.label, self._code = name, code
+
+    def exception(self, error: int) -> BaseException:
+        return self._code.exception(error)
 
 
 _CPU = Target("cpu", None, _Loaded)
@@ -40,7 +53,7 @@ _CPU = Target("cpu", None, _Loaded)
 class Launch(KernelWork, CpuOperation):
     """A kernel over an extent. `routine` is None until the code and the plan are at hand."""
 
-    __slots__ = KernelWork.SLOTS
+    __slots__ = (*KernelWork.SLOTS, "_packed")
 
     def __init__(
         self,
@@ -56,13 +69,15 @@ class Launch(KernelWork, CpuOperation):
         if block is not None:
             checked_block(block)  # Unused here, but a mistake should show on every backend.
         self.grain = 0 if grain is None else checked_grain(grain)
-        out_words, extent_words, words, self.extent = self.prepare(
-            _CPU, kernel, extent, args, ops, out
-        )
+        packed = self.prepare(_CPU, kernel, extent, args, ops, out)
+        _, extent_words, words, self.extent = packed
         if ops is None and extent_words and (code := self._code.value):
             self.routine, self.words = code.routine, extent_words + words
+            if type(extent) is int and code.express is None:
+                code.express = _Express(kernel.name, code)
+                kernel.express[_native.pack(self._args)[0]] = (code.express, code.routine)
             return
-        self.routine, self.words = None, (out_words, extent_words, words)  # type: ignore[assignment]
+        self.routine, self._packed = None, packed
         if not extent_words:
             self.prepare_plan(extent, lane.threads, bind(_place, extent, lane.threads))
             if isinstance(extent, Faces):
@@ -75,8 +90,7 @@ class Launch(KernelWork, CpuOperation):
 
     def _resolve(self) -> None:
         code = self.ready_code()
-        parts: Any = self.words
-        out_words, extent_words, words = parts
+        out_words, extent_words, words, _ = self._packed
         if self._plan is not None:
             extent_words, phases, _ = self._plan.get()
             self.extent = struct.pack(f"{len(phases)}q", *phases)
@@ -135,8 +149,6 @@ def reduce(
     lane: Any,
     partial: bool = False,
 ) -> Operation:
-    if op is None:
-        listed(op)  # Raises; without this it would pass for a plain launch.
     reduction = Reduction(kernel, extent, args, block, grain, lane, op, out)
     reduction.partial = partial
     return reduction
