@@ -14,6 +14,7 @@ import importlib.util
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from .recipe import Recipe
 
 _TOOLS = ("numba", "llvmlite", "numpy", "nvidia_nvvm", "nvidia_cuda_nvcc")
 _CHECKSUM_BYTES = 32
+
+_building = threading.Lock()  # Costs nothing: Numba compiles one function at a time anyway.
 
 
 class Artefact(NamedTuple):
@@ -43,13 +46,14 @@ def key_for(recipe: Recipe, *context: object) -> str | None:
 
 def fetch(key: str | None, build: Callable[[], Artefact]) -> Artefact:
     """The cached artefact, or else the one that `build` gives, which is then stored."""
-    if key is None:
-        return build()
-    path = _folder() / key
-    artefact = _read(path)
-    if artefact is None:
+    path = None if key is None else _folder() / key
+    if path and (artefact := _read(path)):
+        return artefact
+    with _building:
+        if path and (artefact := _read(path)):  # Another thread has just built the same.
+            return artefact
         artefact = build()
-        if artefact.portable:
+        if path and artefact.portable:
             _write(path, artefact)
     return artefact
 

@@ -7,6 +7,7 @@ disagree with its key, whatever the program changes while the compiler runs.
 from __future__ import annotations
 
 import contextlib
+import dis
 import enum
 import hashlib
 from collections.abc import Callable, Iterator
@@ -74,12 +75,15 @@ class Snapshot:
             return self._functions[function]
         code = function.__code__
         frozen = self._functions[function] = FrozenFunction(code, None)
-        names: dict[str, None] = {}
+        names: dict[str, None] = {}  # These may also be attributes of a module.
+        read: dict[str, None] = {}
         for part in _with_nested(code):
             self._note_code(part)
             names.update(dict.fromkeys(part.co_names))
+            steps = dis.get_instructions(part)
+            read.update({step.argval: None for step in steps if step.opname == "LOAD_GLOBAL"})
         frozen.defaults = self._value(function.__defaults__, names)
-        for name in names:
+        for name in read:
             if name in function.__globals__:
                 self.note("global", name)
                 frozen.globals[name] = self._value(function.__globals__[name], names)

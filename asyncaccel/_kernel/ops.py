@@ -34,6 +34,16 @@ class Op:
     def __repr__(self) -> str:
         return f"Op({self.name}, {self.identity!r})"
 
+    def __eq__(self, other: object) -> bool:
+        """Ops that are built alike share their compiled code."""
+        return isinstance(other, Op) and self._definition() == other._definition()
+
+    def __hash__(self) -> int:
+        return hash(self._definition())
+
+    def _definition(self) -> tuple[Any, ...]:
+        return type(self), self.combine, repr(self.identity)
+
     def result_dtype(self, dtype: DTypeLike) -> np.dtype[Any]:
         """The dtype that a reduction of `dtype` values gives."""
         return np.result_type(dtype, self.identity)
@@ -54,6 +64,8 @@ class Op:
 
 class StandardOp(Op):
     """An operator that the compilers know by name."""
+
+    __hash__ = object.__hash__  # Each is one of a kind, and every reduction hashes it.
 
     def __repr__(self) -> str:
         return self.name

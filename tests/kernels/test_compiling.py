@@ -123,6 +123,14 @@ async def test_an_edit_anywhere_in_reach_is_never_served_stale_code(queue, folde
     assert await run(MODULE, offset=10) == 30
 
 
+async def test_a_global_that_is_only_named_like_an_attribute_does_not_count(queue, folder):
+    for size in (1, object()):
+        namespace = {"aa": aa, "size": size}
+        exec("@aa.kernel\ndef length(_, x): return x.size", namespace)
+        assert await queue.launch_reduce(namespace["length"], 1, queue.empty(3)) == 3
+        assert len(entries(folder)) == 1
+
+
 async def test_a_damaged_entry_is_compiled_again(queue, folder):
     await queue.compile(constant((3,)))
     (entry,) = folder.iterdir()
@@ -149,9 +157,12 @@ class Refused(Exception):
 def wave(i, last):
     if i > last:
         raise Refused("too far")
-    return math.cos(i * math.pi)
+    x = i + 0.5
+    nothing = math.erf(x) * math.lgamma(x) * math.atan2(x, 2) * x**i * x**x * math.sin(x) % x * 0
+    return math.cos(i * math.pi) + nothing
 
-with aa.Queue(sys.argv[1]) as queue:
+with aa.Queue(sys.argv[1]) as queue, aa.Queue("cpu") as other:
+    other.launch_reduce(wave, 5, 5)  # Both compilers start up at once.
     print(queue.launch_reduce(wave, 5, 5).wait(), "numba" in sys.modules)
 with aa.Queue("cpu") as queue:
     try:

@@ -212,6 +212,16 @@ async def test_local_arrays_are_private_and_start_as_zeros(queue):
     np.testing.assert_array_equal(await queue.to_host(out), np.arange(600) + 7.5)
 
 
+async def test_indices_that_are_read_from_memory_may_be_negative_too(queue):
+    @aa.kernel
+    def gather(i, ids, x, y):
+        y[i] = x[ids[i]]
+
+    ids, y = np.random.default_rng(13).integers(-50, 50, 200), queue.zeros(200)
+    queue.launch(gather, 200, queue.to_device(ids), queue.to_device(np.arange(50.0)), y)
+    np.testing.assert_array_equal(await queue.to_host(y), ids % 50)
+
+
 async def test_globals_are_frozen_at_the_first_launch(queue):
     offset, table = 1.0, np.array([10.0, 20.0])
 

@@ -189,5 +189,9 @@ def test_ops_combine_host_arrays_for_collectives():
     assert [op.identity_for(np.int16) for op in ops] == [0, 1, 32767, -32768, 0]
 
 
+def test_ops_that_are_built_alike_are_equal():
+    assert len({aa.Op(max, 0), aa.Op(max, 0), aa.Op(max, 0.0), aa.Op(np.add, 0), aa.SUM}) == 4
+
+
 def test_standard_ops_survive_pickling_as_themselves():
     assert pickle.loads(pickle.dumps(aa.MIN)) is aa.MIN

@@ -15,7 +15,7 @@ from ..._kernel import Kernel
 from ..._kernel.cuda import Header, Stage, exception_for, kernel_ptx
 from ..._kernel.extents import Irregular
 from ..._kernel.frozen import rebuild_tuple
-from ..._kernel.recipe import Ops, Recipe, listed
+from ..._kernel.recipe import Ops, Recipe
 from ..._task import Operation, Task
 from ..kernel_work import (
     KernelWork,
@@ -217,8 +217,6 @@ def reduce(
     grain: int | None,
     partial: bool = False,
 ) -> Operation:
-    if op is None:
-        listed(op)  # Raises; without this it would pass for a plain launch.
     reduction = Reduction(backend, kernel, extent, args, block, grain, op, out)
     reduction.partial = partial
     return reduction

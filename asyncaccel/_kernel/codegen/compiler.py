@@ -37,6 +37,7 @@ class Compiler(ABC):
         self.recipe = recipe
         self._compiled: dict[tuple[FrozenFunction, tuple[Any, ...]], Any] = {}
         self._callables: dict[Any, Any] = {}
+        self._helpers = Snapshot()
         self._active: list[FrozenFunction] = []
         self._callee_failure: CompileError | None = None
 
@@ -69,9 +70,7 @@ class Compiler(ABC):
 
     def compile_helper(self, function: Any, *argument_types: Any) -> Any:
         """Compile one of this package's own `@function`s."""
-        if function not in self._callables:
-            self._callables[function] = Snapshot().function(function.py_func)
-        return self.compile(self._callables[function], argument_types)
+        return self.compile(self._helpers.function(function.py_func), argument_types)
 
     def error(
         self, reason: str, function: FrozenFunction | None = None, line: int | None = None
@@ -188,6 +187,8 @@ def _reason(text: str) -> str:
     reason = " ".join(_AFTER_REASON.split(text)[0].replace(">>>", "").split())
     if "Untyped global name" in reason and "<class 'function'>" in reason:
         return f"{reason}\nMark the functions that a kernel calls with @aa.function."
+    if reason.startswith("<ufunc"):
+        return f"{reason} is not available on this device; use the function from `math`."
     if "setitem(readonly" in reason:
         return f"{reason}\nThe array is read-only, as global arrays are; pass a writable one."
     return reason

@@ -24,6 +24,7 @@ from .compiler import Compiler
 from .cpu_loops import emit_chunk, emit_merge
 from .emitter import ADDRESS, WORD, Emitter, word
 from .loop import Body, Loop
+from .wraparound import branch_on_loaded_indices
 
 # Code that makes Python objects (to print, or for an exception) insists on having one of these.
 ENVIRONMENT = Environment({})
@@ -83,9 +84,8 @@ def compile_loop(recipe: Recipe, leading: tuple[Packed, ...]) -> Artefact:
     with global_compiler_lock:
         cpu = _CpuCompiler(recipe)
         body = Body(cpu, leading)
-        module = _link(body)
         machine = target_machine()
-        _optimise(module, machine)
+        module = _optimised(_link(body), machine)
         variables = [variable.name for variable in module.global_variables]
         foreign = _foreign_symbols(module)
         # LLVM ends the process if it loads code with a symbol that it cannot find.
@@ -124,16 +124,19 @@ def _link(body: Body) -> Any:
             )
             emitter = _entry_emitter(context, function)
             packed, *rest = function.args
-            words = (
-                emitter.load(emitter.at(packed, word(place), 8), types.int64)
-                for place in range(body.words)
-            )
+            words = (_read_word(emitter, packed, place) for place in range(body.words))
             emit(emitter, body, Loop(body, emitter, words), *rest)
             emitter.builder.ret(word(0))
             context.add_linking_libs(emitter.libraries)
     library.add_ir_module(module)
     library.finalize()
     return library._final_module
+
+
+def _read_word(emitter: Emitter, packed: Any, place: int) -> Any:
+    value = emitter.load(emitter.at(packed, word(place), 8), types.int64)
+    value.set_metadata("invariant.load", emitter.builder.module.add_metadata([]))
+    return value
 
 
 def _entry_emitter(context: Any, function: Any) -> Emitter:
@@ -146,28 +149,33 @@ def _entry_emitter(context: Any, function: Any) -> Emitter:
     return Emitter(context, builder, return_error)
 
 
-def _optimise(module: Any, machine: Any) -> None:
-    # Arguments are not reference-counted, so code that allocates nothing has nothing to count.
+def _optimised(module: Any, machine: Any) -> Any:
     _hide_internals(module)
-    _run_passes(module, machine, lambda passes: passes.add_global_dead_code_eliminate_pass())
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    if rewritten := branch_on_loaded_indices(str(module)):
+        module = llvm.parse_assembly(rewritten)
+    # Arguments are not reference-counted, so code that allocates nothing has nothing to count.
     if not any(_ALLOCATES.match(function.name) for function in module.functions):
-        counters = [f for f in module.functions if f.name in ("NRT_incref", "NRT_decref")]
-        for counter in counters:
-            counter.linkage = "linkonce_odr"
-        empty = llvm.parse_assembly(_NO_COUNTING)
-        empty.triple, empty.data_layout = module.triple, module.data_layout
-        module.link_in(empty)
-        _hide_internals(module)
+        _remove_reference_counting(module)
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_vectorization = True
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
+    return module
 
 
-def _run_passes(module: Any, machine: Any, choose: Callable[[Any], None]) -> None:
-    passes = llvm.create_new_module_pass_manager()
-    choose(passes)
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+def _remove_reference_counting(module: Any) -> None:
+    for function in module.functions:
+        if function.name in ("NRT_incref", "NRT_decref"):
+            function.linkage = "linkonce_odr"  # Gives way to the empty definition.
+    empty = llvm.parse_assembly(_NO_COUNTING)
+    empty.triple, empty.data_layout = module.triple, module.data_layout
+    module.link_in(empty)
+    _hide_internals(module)
 
 
 def _hide_internals(module: Any) -> None:
@@ -188,5 +196,5 @@ def _foreign_symbols(module: Any) -> list[str]:
         for symbol in (*module.functions, *module.global_variables)
         if symbol.is_declaration
         and not symbol.name.startswith("llvm.")
-        and not hasattr(process, symbol.name)
+        and (symbol.name.startswith(("numba_", "NRT_")) or not hasattr(process, symbol.name))
     ]

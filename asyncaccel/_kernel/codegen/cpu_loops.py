@@ -16,6 +16,7 @@ from .totals import WORDS, ExactTotal, Total, word_array
 # Neighbouring indices add into different totals. That vectorises with no licence to reorder, for
 # any op, so a sum's bits depend neither on the processor nor on where the arrays happen to lie.
 LANES = 256
+_CACHE_LINE = 64
 
 
 class _Lanes:
@@ -23,7 +24,7 @@ class _Lanes:
 
     def __init__(self, emitter: Emitter, total: Total) -> None:
         self._emitter, self._total = emitter, total
-        self._cells = total.cells(emitter, LANES)
+        self._cells = total.cells(emitter, LANES, _CACHE_LINE)
         with emitter.loop(word(0), word(LANES)) as lane:
             total.clear(emitter, self._cell(lane))
 
@@ -49,7 +50,7 @@ class _Tallies:
     def __init__(self, emitter: Emitter, total: ExactTotal) -> None:
         self._emitter, self._total = emitter, total
         self._cell = total.new_cell(emitter)
-        tallies = emitter.scratch(WORD, limbs.KEYS)
+        self._tallies = tallies = emitter.scratch(WORD, limbs.KEYS)
         cgutils.memset(emitter.builder, tallies, word(8 * limbs.KEYS), BYTE(0))
         self._arrays = (
             word_array(emitter, self._cell, LIMBS),
@@ -61,8 +62,14 @@ class _Tallies:
         self._emitter.call(tally, *self._arrays, self._total.bits(self._emitter, term))
 
     def gather(self) -> Any:
-        add = self._total.compiler.compile_helper(limbs.add_tallies, WORDS, WORDS)
-        self._emitter.call(add, *self._arrays)
+        emitter, integer = self._emitter, types.int64
+        deposit = self._total.compiler.compile_helper(limbs.deposit, WORDS, integer, integer)
+        with emitter.loop(word(0), word(limbs.KEYS), cold=True) as key:
+            tally = emitter.load(emitter.at(self._tallies, key, 8), integer)
+            with emitter.builder.if_then(
+                emitter.builder.not_(emitter.equal(tally, 0)), likely=False
+            ):
+                emitter.call(deposit, self._arrays[0], key, tally)
         return self._cell
 
 

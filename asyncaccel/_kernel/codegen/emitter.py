@@ -107,9 +107,10 @@ class Emitter:
     def variable(self, value: Any) -> Any:
         return cgutils.alloca_once_value(self.builder, value)
 
-    def scratch(self, element: Any, count: int = 1) -> Any:
+    def scratch(self, element: Any, count: int = 1, align: int | None = None) -> Any:
         """The address of uninitialised stack memory."""
         memory = cgutils.alloca_once(self.builder, ir.ArrayType(element, count))
+        memory.align = align
         return self.builder.bitcast(memory, ADDRESS)
 
     def at(self, address: Any, index: Any, stride: int = 1) -> Any:

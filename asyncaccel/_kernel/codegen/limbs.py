@@ -20,7 +20,8 @@ _SIGN = -(2**63)
 
 
 @function
-def _deposit(limbs: Any, key: int, magnitude: int) -> None:
+def deposit(limbs: Any, key: int, magnitude: int) -> None:
+    """Add a sum of the significands of terms with one key."""
     position = max((key & _NOT_FINITE) - 1, 0)
     first, offset = position >> 5, position & 31
     sign = -1 if key & _NEGATIVE else 1
@@ -34,7 +35,7 @@ def _deposit(limbs: Any, key: int, magnitude: int) -> None:
 def add_term(limbs: Any, bits: int) -> None:
     key, fraction = (bits >> 52) & (KEYS - 1), bits & _FRACTION
     if key & _NOT_FINITE != _NOT_FINITE:
-        _deposit(limbs, key, fraction | (1 << 52 if key & _NOT_FINITE else 0))
+        deposit(limbs, key, fraction | (1 << 52 if key & _NOT_FINITE else 0))
     elif fraction:
         limbs[NANS] += 1
     else:
@@ -48,27 +49,11 @@ def tally_term(limbs: Any, tallies: Any, bits: int) -> None:
     if (key + 1) & (_NOT_FINITE - 1):  # Neither the least exponent nor the greatest.
         total = tallies[key] + ((bits & _FRACTION) | 1 << 52)
         if total >> 62:
-            _deposit(limbs, key, total)
+            deposit(limbs, key, total)
             total = 0
         tallies[key] = total
     elif bits << 1:
         add_term(limbs, bits)
-
-
-@function
-def add_tallies(limbs: Any, tallies: Any) -> None:
-    for key in range(KEYS):
-        if tallies[key]:
-            _deposit(limbs, key, tallies[key])
-
-
-@function
-def carry(limbs: Any) -> None:
-    """Bring each digit within 2**31 of zero. A small negative sum thus has few non-zero digits."""
-    for place in range(DIGITS - 1):
-        excess = (limbs[place] + 2 ** (DIGIT_BITS - 1)) >> DIGIT_BITS
-        limbs[place] -= excess << DIGIT_BITS
-        limbs[place + 1] += excess
 
 
 @function

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.np.numpy_support import from_dtype
 
-from ..exact import LIMBS
+from ..exact import DIGIT_BITS, DIGITS, LIMBS
 from ..language import function
 from ..ops import EXACT_SUM, MAX, MIN, PROD, SUM, Op
 from ..recipe import Outcome
@@ -50,10 +50,10 @@ class Total(ABC):
         kind = ExactTotal if outcome.ops[place] is EXACT_SUM else PlainTotal
         return kind(compiler, outcome, place, term_type)
 
-    def cells(self, emitter: Emitter, count: int = 1) -> Any:
+    def cells(self, emitter: Emitter, count: int = 1, align: int | None = None) -> Any:
         """Uninitialised cells on the stack."""
         element = emitter.context.get_data_type(self.type)
-        return emitter.scratch(element, count * self.size // self.dtype.base.itemsize)
+        return emitter.scratch(element, count * self.size // self.dtype.base.itemsize, align)
 
     def new_cell(self, emitter: Emitter) -> Any:
         cell = self.cells(emitter)
@@ -169,8 +169,14 @@ class ExactTotal(Total):
         return emitter.builder.bitcast(value, WORD)
 
     def carry(self, emitter: Emitter, cell: Any) -> None:
-        carry = self.compiler.compile_helper(limbs.carry, WORDS)
-        emitter.call(carry, word_array(emitter, cell, LIMBS))
+        """Bring each digit within 2**31 of zero, so that a small negative sum has few digits."""
+        builder, bits = emitter.builder, word(DIGIT_BITS)
+        with emitter.loop(word(0), word(DIGITS - 1), cold=True) as place:
+            low = emitter.at(cell, place, 8)
+            high, digit = emitter.at(low, word(8)), emitter.load(low, self.type)
+            excess = builder.ashr(builder.add(digit, word(2 ** (DIGIT_BITS - 1))), bits)
+            emitter.store(low, self.type, builder.sub(digit, builder.shl(excess, bits)))
+            emitter.store(high, self.type, builder.add(emitter.load(high, self.type), excess))
 
 
 def word_array(emitter: Emitter, address: Any, count: int) -> Any:
