@@ -5,6 +5,11 @@ at once, and it can be awaited or given to others as `after=`.
 """
 
 from ._backend import Device, Grid, MemoryInfo, device, devices, symbol
+from ._comm import ANY_SOURCE, ANY_TAG, Comm, MinMaxSum, Status, run, wrap_request
+from ._insight import settings as _settings
+from ._insight.events import TaskEvent, TaskStats
+from ._insight.pending import pending
+from ._insight.profile import Profile, profile
 from ._kernel import (
     EXACT_SUM,
     MAX,
@@ -35,12 +40,15 @@ from ._task.errors import (
 )
 
 __all__ = [
+    "ANY_SOURCE",
+    "ANY_TAG",
     "EXACT_SUM",
     "MAX",
     "MIN",
     "PROD",
     "SUM",
     "ClosedError",
+    "Comm",
     "CommError",
     "CompileError",
     "DependencyError",
@@ -51,12 +59,17 @@ __all__ = [
     "Grid",
     "Indices",
     "MemoryInfo",
+    "MinMaxSum",
     "Op",
+    "Profile",
     "Queue",
     "RaceError",
     "Statistics",
+    "Status",
     "Task",
     "TaskCancelled",
+    "TaskEvent",
+    "TaskStats",
     "all_of",
     "atomic_add",
     "atomic_max",
@@ -67,5 +80,11 @@ __all__ = [
     "function",
     "kernel",
     "local_array",
+    "pending",
+    "profile",
+    "run",
     "symbol",
+    "wrap_request",
 ]
+
+_settings.apply()

@@ -48,6 +48,37 @@ def signal() -> Task[Any]:
 _SIGNAL = Signal()
 
 
+class _Deferred(Operation):
+    label = "deferred call"
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function = function
+
+    def start(self, task: Task[Any]) -> None:
+        self._function()
+        graph.finish(task)
+
+
+def defer(function: Callable[[], object]) -> None:
+    """Call `function` once the graph's current change is complete. The lock must be held."""
+    graph.submit(Task(_Deferred(function), _internal), (), ())
+
+
+class _Linger(Operation):
+    label = "abandoned step"
+    tolerant = True
+
+    def start(self, task: Task[Any]) -> None:
+        graph.finish(task)
+
+
+def linger(task: Task[Any]) -> None:
+    """Keep the group of a procedure that is being dropped busy until its current step has ended."""
+    (current,) = task._predecessors
+    if current._state != graph.SETTLED:
+        graph.submit(Task(_Linger(), task._group, essential=True), (current,), ())
+
+
 class Procedure(Operation):
     """An operation in several steps, written as a generator.
 

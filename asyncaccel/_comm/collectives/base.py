@@ -1,0 +1,189 @@
+"""What a collective does on each rank, before and after the meeting of its process."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._backend import Array, Backend
+from ..._task import Steps, Task
+from .. import staging
+from ..endpoint import Endpoint
+from ..operation import Communication
+from .team import Seat, Team
+
+
+class Part:
+    """What one rank brings to a meeting."""
+
+    __slots__ = ("data", "operation", "rank")
+
+    def __init__(self, operation: Collective, data: Any) -> None:
+        self.operation: Any = operation
+        self.rank = operation.endpoint.rank
+        self.data = data
+
+    def terms(self) -> tuple[str, tuple[Any, ...] | None]:
+        operation: Collective = self.operation
+        return operation.call_text(), operation.form(self.data)
+
+
+class Collective(Communication):
+    cancellable = False
+
+    def __init__(self, endpoint: Endpoint, label: str, root: int | None = None) -> None:
+        self.endpoint, self._label, self.root = endpoint, label, root
+
+    @property
+    def label(self) -> str:
+        return self._label
+
+    def call_text(self) -> str:
+        """The call, as far as all ranks must agree on it."""
+        return self._label if self.root is None else f"{self._label}(root={self.root})"
+
+    def form(self, data: Any) -> tuple[Any, ...] | None:
+        """A noun, a shape and a dtype that all ranks must agree on, unless this one has no say."""
+        return None
+
+    @abstractmethod
+    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+        """Run once for the process, on any rank's operation, and give each local rank's result.
+
+        No result may share memory with the data of a part, which its rank is free to change next.
+        """
+
+    def claim(self, task: Task[Any]) -> Sequence[Seat]:
+        return (Seat(self.endpoint, task),)
+
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        return (yield from self.attend(claims[0], None))
+
+    def attend(self, seat: Seat, data: Any) -> Steps[Any]:
+        self.endpoint.team.arrive(seat, Part(self, data))
+        return (yield from seat.outcome())
+
+    def root_part(self, parts: list[Part]) -> Part | None:
+        return next((part for part in parts if part.rank == self.root), None)
+
+    def waits_for(self, task: Task[Any]) -> str | None:
+        seat = super().waits_for(task)
+        return seat and f"{self.call_text()} {seat}"
+
+
+class Barrier(Collective):
+    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+        if team.link is not None:
+            yield from team.link.barrier()
+        return [None] * len(parts)
+
+
+class ArrayCollective(Collective):
+    """Takes an array `x`, if any, and gives one on the same side, or fills `out`.
+
+    `scalar` is the type that `x` had before it became a 0-d array: `object` for one of Python's,
+    `np.generic` for NumPy's, and `None` if it was an array all along.
+    """
+
+    #: MPI alone touches the data, in a call that CUDA-aware libraries accept device arrays for.
+    only_moves = False
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        label: str,
+        x: Array | None,
+        scalar: type | None,
+        out: Array | None,
+        root: int | None = None,
+    ) -> None:
+        self.endpoint, self._label, self.root = endpoint, label, root
+        self.x, self.scalar, self.out = x, scalar, out
+
+    @property
+    def replayable(self) -> bool:  # type: ignore[override]
+        return self.out is not None or not self.has_result
+
+    @property
+    def has_result(self) -> bool:
+        return True
+
+    @property
+    def gpu(self) -> Backend | None:
+        """Where the result goes."""
+        like = self.x if self.out is None else self.out
+        return None if like is None else staging.gpu_of(like)
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return () if self.x is None else (self.x,), () if self.out is None else (self.out,)
+
+    def form(self, data: Any) -> tuple[Any, ...] | None:
+        return None if self.x is None else ("shape", self.x.shape, self.x.dtype)
+
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        data = self.x
+        if data is not None:
+            data = yield from staging.passable(data, self.passes_device)
+        result = yield from self.attend(claims[0], data)
+        if result is None:
+            return None
+        return (yield from self.deliver(result, self.gpu, self.scalar))
+
+    @property
+    def passes_device(self) -> bool:
+        return self.only_moves and self.endpoint.team.passes_device
+
+    def result_buffer(
+        self, parts: list[Part], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Array:
+        """Where a meeting puts a result: a rank's `out` only if no other rank will read it."""
+        out, data = self.out, parts[0].data
+        if (
+            len(parts) == 1
+            and out is not None
+            and (out.shape, out.dtype) == (shape, dtype)
+            and staging.is_passable(out, self.passes_device)
+            and (data is None or not staging.may_overlap(out, data))
+        ):
+            return out
+        return staging.buffer(self.gpu, shape, dtype, on_device=self.passes_device)
+
+    def deliver(self, result: Array, gpu: Backend | None, scalar: type | None) -> Steps[Any]:
+        """Turn what the meeting gave into what the task gives."""
+        out = self.out
+        if result is out:
+            return out
+        if out is not None:
+            if not result.ndim and out.size == 1:
+                result = result.reshape(out.shape)
+            check_out(out, result.shape, result.dtype)
+        elif scalar is not None and not result.ndim:
+            return as_scalar(result, scalar)
+        elif gpu is not None:
+            out = gpu.empty(staging.side_lane(gpu), result.shape, result.dtype)
+        elif len(self.endpoint.team.roster.local) == 1:
+            return result
+        else:
+            out = np.empty(result.shape, result.dtype)
+        yield from staging.copy(out, result)
+        return out
+
+
+def as_scalar(array: Array, scalar: type) -> Any:
+    return array.item() if scalar is object else array.copy()[()]
+
+
+def check_out(out: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if out.shape != shape and (shape or out.size != 1):
+        raise ValueError(
+            f"out= has shape {out.shape}, and the result has shape {shape}; "
+            "pass a view of that shape, or leave out= out"
+        )
+    if out.dtype != dtype:
+        raise TypeError(
+            f"out= has dtype {out.dtype}, and the result has dtype {dtype}; "
+            "collectives do not convert, so give both one dtype"
+        )

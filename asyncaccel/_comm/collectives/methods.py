@@ -1,0 +1,297 @@
+"""A communicator's collective methods, and the checks of their arguments."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from ..._backend import Array, as_array, is_array
+from ..._kernel import EXACT_SUM, MAX, MIN, SUM, Op
+from ..._task import Task
+from ..endpoint import Endpoint, Options
+from ..messages import pickled
+from ..point_to_point import checked_rank, writable
+from .base import ArrayCollective, Barrier, check_out
+from .moves import AllToAll, Broadcast, Gather, Scatter, UnevenAllToAll, UnevenGather
+from .objects import BroadcastObject, GatherObjects, ScatterObjects
+from .reductions import AllReduce, FindMinMaxSum, MinMaxSum, Reduce, Scan, reduced_dtype
+
+_PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+class Collectives:
+    """`x` is a scalar or an array, and the result is on the same side. `out` may be `x`."""
+
+    _endpoint: Endpoint
+
+    def barrier(self, **options: Unpack[Options]) -> Task[None]:
+        """Ends once it has started on every rank."""
+        return self._endpoint.submit(Barrier(self._endpoint, "barrier"), (), options)
+
+    def bcast(
+        self, x: Any, root: int = 0, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """Give every rank the `x` of `root`. An array is filled in place, unless there is `out`.
+
+        The other ranks may pass `None`, and get a scalar or a new array.
+        """
+        root = self._root(root)
+        is_root = root == self._endpoint.rank
+        array, scalar = (None, None) if x is None and not is_root else _operand(x)
+        if out is not None:
+            out = _out(out)
+            if is_root:
+                check_out(out, array.shape, array.dtype)  # type: ignore[union-attr]
+        elif scalar is None and array is not None:
+            out = array if is_root else writable(array)
+        return self._submit(Broadcast(self._endpoint, "bcast", array, scalar, out, root), options)
+
+    def allreduce(
+        self, x: Any, op: Op = SUM, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """Combine all ranks' `x` element by element, and give every rank the result."""
+        x, scalar, out = _reduction_arguments(x, op, out)
+        endpoint = self._endpoint
+        return endpoint.submit(
+            AllReduce(endpoint, "allreduce", x, scalar, out, op), (x, out), options
+        )
+
+    def reduce(
+        self,
+        x: Any,
+        op: Op = SUM,
+        *,
+        root: int = 0,
+        out: Array | None = None,
+        **options: Unpack[Options],
+    ) -> Task[Any]:
+        """As `allreduce`, for `root` alone. The others get `None`, and their `out` is ignored."""
+        root = self._root(root)
+        arguments = _reduction_arguments(x, op, out if root == self._endpoint.rank else None)
+        return self._submit(Reduce(self._endpoint, "reduce", *arguments, op, root), options)
+
+    def scan(
+        self, x: Any, op: Op = SUM, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """Give each rank the combination of the `x` of ranks 0 to itself, inclusive."""
+        arguments = _reduction_arguments(x, op, out)
+        return self._submit(Scan(self._endpoint, "scan", *arguments, op), options)
+
+    def min_max_sum(self, x: Any, **options: Unpack[Options]) -> Task[MinMaxSum]:
+        """The `min`, `max` and `sum` of `x` over the ranks, with `min_rank` and `max_rank`.
+
+        All are element-wise for an array. A tie goes to the lowest rank.
+        """
+        arguments = _reduction_arguments(x, MIN, None)
+        return self._submit(FindMinMaxSum(self._endpoint, "min_max_sum", *arguments), options)
+
+    def gather(
+        self, x: Any, root: int = 0, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """Give `root` all ranks' `x`, of one shape, joined along axis 0. The others get `None`."""
+        return self._gather(Gather, "gather", x, self._root(root), out, options)
+
+    def allgather(
+        self, x: Any, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """As `gather`, for every rank."""
+        return self._gather(Gather, "allgather", x, None, out, options)
+
+    def gatherv(
+        self, x: Any, root: int = 0, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """As `gather`, where each rank has any number of rows."""
+        return self._gather(UnevenGather, "gatherv", x, self._root(root), out, options)
+
+    def allgatherv(
+        self, x: Any, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """As `allgather`, where each rank has any number of rows."""
+        return self._gather(UnevenGather, "allgatherv", x, None, out, options)
+
+    def scatter(
+        self, x: Any, root: int = 0, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """Give each rank its even share of the rows of the root's `x`. The others pass `None`."""
+        endpoint, root = self._endpoint, self._root(root)
+        rows, out = _rows(x) if root == endpoint.rank else None, _out(out)
+        if rows is not None:
+            share = self._even_share(rows, "scatter")
+            if out is not None:
+                check_out(out, (share, *rows.shape[1:]), rows.dtype)
+        return self._submit(Scatter(endpoint, "scatter", rows, out, root, None), options)
+
+    def scatterv(
+        self,
+        x: Any,
+        counts: Iterable[int] | None,
+        root: int = 0,
+        *,
+        out: Array | None = None,
+        **options: Unpack[Options],
+    ) -> Task[Any]:
+        """As `scatter`, with `counts[rank]` rows for each. The others pass `None` for both."""
+        endpoint, root = self._endpoint, self._root(root)
+        rows = _rows(x) if root == endpoint.rank else None
+        shares = None if rows is None else self._counts(counts, rows)
+        return self._submit(Scatter(endpoint, "scatterv", rows, _out(out), root, shares), options)
+
+    def alltoall(
+        self, x: Any, *, out: Array | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """Send each rank its even share of the rows of `x`, and give what comes, in rank order."""
+        rows, out = _rows(x), _out(out)
+        self._even_share(rows, "alltoall")
+        if out is not None:
+            check_out(out, rows.shape, rows.dtype)
+        return self._submit(AllToAll(self._endpoint, "alltoall", rows, None, out), options)
+
+    def alltoallv(
+        self,
+        x: Any,
+        counts: Iterable[int],
+        *,
+        out: Array | None = None,
+        **options: Unpack[Options],
+    ) -> Task[Any]:
+        """As `alltoall`, sending `counts[rank]` rows to each rank."""
+        rows = _rows(x)
+        shares = self._counts(counts, rows)
+        return self._submit(UnevenAllToAll(self._endpoint, rows, _out(out), shares), options)
+
+    def bcast_object(self, obj: Any = None, root: int = 0, **options: Unpack[Options]) -> Task[Any]:
+        """Give every rank a copy of the `obj` of `root`, which is pickled now."""
+        endpoint, root = self._endpoint, self._root(root)
+        pickles = [pickled(obj)] if root == endpoint.rank else []
+        return endpoint.submit(
+            BroadcastObject(endpoint, "bcast_object", pickles, root), (), options
+        )
+
+    def gather_object(self, obj: Any, root: int = 0, **options: Unpack[Options]) -> Task[Any]:
+        """Give `root` the list of all ranks' `obj`, pickled now. The others get `None`."""
+        gather = GatherObjects(self._endpoint, "gather_object", [pickled(obj)], self._root(root))
+        return self._endpoint.submit(gather, (), options)
+
+    def allgather_object(self, obj: Any, **options: Unpack[Options]) -> Task[list[Any]]:
+        """As `gather_object`, for every rank."""
+        gather = GatherObjects(self._endpoint, "allgather_object", [pickled(obj)], None)
+        return self._endpoint.submit(gather, (), options)
+
+    def scatter_object(
+        self, objects: Iterable[Any] | None = None, root: int = 0, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """Give each rank its item of the root's `objects`, pickled now. The others pass `None`."""
+        endpoint, root = self._endpoint, self._root(root)
+        pickles = []
+        if root == endpoint.rank:
+            pickles = [] if objects is None else list(map(pickled, objects))
+            if len(pickles) != endpoint.size:
+                raise ValueError(
+                    f"the root has {len(pickles)} objects to scatter; "
+                    f"give it one for each of the {endpoint.size} ranks"
+                )
+        scatter = ScatterObjects(endpoint, "scatter_object", pickles, root)
+        return endpoint.submit(scatter, (), options)
+
+    def _submit(self, collective: ArrayCollective, options: Options) -> Task[Any]:
+        return self._endpoint.submit(collective, (collective.x, collective.out), options)
+
+    def _root(self, root: int) -> int:
+        return checked_rank(self._endpoint, root, "root")
+
+    def _gather(
+        self,
+        kind: type[Gather],
+        label: str,
+        x: Any,
+        root: int | None,
+        out: Array | None,
+        options: Options,
+    ) -> Task[Any]:
+        endpoint = self._endpoint
+        array, scalar = _operand(x)
+        out = _out(out) if root in (None, endpoint.rank) else None
+        if out is not None:
+            rows = endpoint.size * (len(array) if array.ndim else 1)
+            is_unknown = kind is UnevenGather and out.ndim
+            check_out(out, (len(out) if is_unknown else rows, *array.shape[1:]), array.dtype)
+        return self._submit(kind(endpoint, label, array, scalar, out, root), options)
+
+    def _even_share(self, rows: Array, label: str) -> int:
+        share, rest = divmod(len(rows), self._endpoint.size)
+        if rest:
+            raise ValueError(
+                f"{label} cannot split the {len(rows)} rows of shape {rows.shape} evenly over "
+                f"{self._endpoint.size} ranks; use {label}v, which takes counts"
+            )
+        return share
+
+    def _counts(self, counts: Any, rows: Array) -> Sequence[int]:
+        try:
+            shares = [operator.index(count) for count in counts]
+        except TypeError:
+            raise TypeError(f"counts must be ints, on the host, not {counts!r}") from None
+        size = self._endpoint.size
+        if len(shares) != size or min(shares) < 0 or sum(shares) != len(rows):
+            raise ValueError(
+                f"counts={shares} does not split {len(rows)} rows over {size} ranks; "
+                "give one count of 0 or more for each rank, adding up to the rows"
+            )
+        return shares
+
+
+def _operand(x: Any) -> tuple[Array, type | None]:
+    """`x` as an array, and the kind of scalar that it was. Scalars and lists are read now."""
+    if dtype := _PYTHON_DTYPES.get(type(x)):
+        try:
+            return np.array(x, dtype), object
+        except OverflowError:
+            raise ValueError(f"{x} does not fit in an int64; use the calls for objects") from None
+    if isinstance(x, np.generic):
+        return as_array(np.array(x), "x"), np.generic
+    if is_array(x):
+        return as_array(x, "x"), None
+    if isinstance(x, list | tuple | range | int | float):
+        array = np.array(x)
+        if array.dtype.kind in "biufc":
+            return array, None if array.ndim else object
+    raise TypeError(
+        f"x must be a number or an array, not {type(x).__name__}; "
+        "bcast_object, gather_object and scatter_object take anything"
+    )
+
+
+def _rows(x: Any) -> Array:
+    array, _ = _operand(x)
+    if not array.ndim:
+        raise ValueError("a scalar has no rows to share out; pass an array with one axis or more")
+    return array
+
+
+def _out(out: Any) -> Array | None:
+    return None if out is None else writable(as_array(out, "out="))
+
+
+def _reduction_arguments(x: Any, op: Op, out: Any) -> tuple[Array, type | None, Array | None]:
+    array, scalar = _operand(x)
+    dtype = array.dtype
+    if not isinstance(op, Op):
+        raise TypeError(
+            f"op must be aa.SUM, PROD, MIN, MAX, EXACT_SUM or aa.Op(combine, identity), not {op!r}"
+        )
+    if dtype.kind not in "biufc" or not dtype.isnative:
+        raise TypeError(
+            f"cannot reduce dtype {dtype}; use numbers or bools in the machine's byte order, "
+            "and reduce the fields of a structured array one by one"
+        )
+    if op is MIN or op is MAX:
+        op.result_dtype(dtype)  # raises for complex numbers
+    elif op is EXACT_SUM and dtype.char in "gG":
+        raise TypeError(f"EXACT_SUM adds numbers of up to 64 bits, not {dtype}; use SUM")
+    if out is not None:
+        out = _out(out)
+        check_out(out, array.shape, reduced_dtype(op, dtype, out))
+    return array, scalar, out

@@ -1,0 +1,266 @@
+"""The collectives that move rows of arrays without looking at them."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._backend import Array, Backend
+from ..._task import Steps, Task
+from ..._task.errors import CommError
+from .. import staging
+from ..endpoint import Endpoint, Mismatch
+from ..staging import as_bytes
+from .base import ArrayCollective, Part
+from .routes import cut
+from .team import Team
+
+#: A broadcast of up to this size travels with its description.
+_INLINE_BCAST_BYTES = 256
+
+
+def _row_bytes(array: Array) -> int:
+    return int(prod(array.shape[1:]) * array.itemsize)
+
+
+def _portable(dtype: np.dtype[Any]) -> Any:
+    """What makes the dtype again. A string pickles many times faster than a dtype."""
+    return dtype if dtype.names else dtype.str
+
+
+def _row_checksum(array: Array) -> int:
+    dtype = array.dtype
+    return zlib.crc32(repr((array.shape[1:], dtype.descr if dtype.names else dtype.str)).encode())
+
+
+class _FromRoot(NamedTuple):
+    """A result, and what the root passed, for ranks that passed nothing themselves."""
+
+    array: Array
+    was_on_device: bool
+    scalar: type | None
+
+
+class _Rooted(ArrayCollective):
+    """A collective in which only the root needs to know what the data is like."""
+
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        data = None
+        if self.endpoint.rank == self.root:
+            data = yield from staging.passable(self.x, self.keeps_on_device(self.x))
+        result, was_on_device, scalar = yield from self.attend(claims[0], data)
+        self.check_result(result)
+        gpu = self.gpu
+        if was_on_device and self.x is None and self.out is None:
+            gpu = self._gpu_for(task)
+        return (yield from self.deliver(result, gpu, scalar))
+
+    def keeps_on_device(self, x: Array) -> bool:
+        return False
+
+    def check_result(self, result: Array) -> None:
+        """Raise if this rank expected something else."""
+
+    def _gpu_for(self, task: Task[Any]) -> Backend | None:
+        backend = task._lane.backend if task._lane else self.endpoint.device()._backend
+        return backend if backend.kind == "cuda" else None
+
+    def origin(self) -> tuple[bool, type | None]:
+        return not isinstance(self.x, np.ndarray), self.scalar
+
+
+class Broadcast(_Rooted):
+    only_moves = True
+
+    def form(self, data: Any) -> tuple[Any, ...] | None:
+        is_placeholder = self.scalar is not None and self.endpoint.rank != self.root
+        return None if is_placeholder else super().form(data)
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        reads, writes = super().accesses()
+        if self.endpoint.rank != self.root:
+            return (), writes
+        return reads, () if self.out is self.x else writes
+
+    def keeps_on_device(self, x: Array) -> bool:
+        return self.passes_device and x.nbytes > _INLINE_BCAST_BYTES
+
+    def check_result(self, result: Array) -> None:
+        out: Array = self.out
+        is_in_place = out is self.x and self.x is not None
+        if is_in_place and (out.shape != result.shape or out.dtype != result.dtype):
+            raise Mismatch(
+                f"rank {self.root} broadcast shape {result.shape} of {result.dtype}, but rank "
+                f"{self.endpoint.rank} passed shape {out.shape} of {out.dtype}; "
+                "pass a like array on every rank, or None to get a new one"
+            )
+
+    def deliver(self, result: Array, gpu: Backend | None, scalar: type | None) -> Steps[Any]:
+        if self.endpoint.rank == self.root and self.out is self.x:
+            return self.x
+        return (yield from super().deliver(result, gpu, scalar))
+
+    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+        assert self.root is not None
+        source, note = self.root_part(parts), None
+        if source is not None:
+            data = source.data
+            inline = data.tobytes() if data.nbytes <= _INLINE_BCAST_BYTES else None
+            note = (data.shape, _portable(data.dtype), inline, *source.operation.origin())
+        shape, dtype, inline, *origin = yield from team.announce_note(note, self.root)
+        dtype = np.dtype(dtype)
+        if inline is not None:
+            result = np.ndarray(shape, dtype, bytearray(inline))
+        else:
+            if source is None:
+                result = self.result_buffer(parts, shape, dtype)
+            elif len(parts) == 1:
+                result = source.data  # only the root itself reads it
+            else:
+                result = yield from staging.passable(source.data, False, detach=True)
+            if team.link is not None:
+                yield from team.link.bcast(as_bytes(result), team.roster.process_of[self.root])
+        return [_FromRoot(result, *origin)] * len(parts)
+
+
+class Scatter(_Rooted):
+    """`counts` are the root's rows for each rank."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        label: str,
+        x: Array | None,
+        out: Array | None,
+        root: int,
+        counts: Sequence[int] | None,
+    ) -> None:
+        super().__init__(endpoint, label, x, None, out, root)
+        self.counts = counts
+
+    @property
+    def replayable(self) -> bool:  # type: ignore[override]
+        return self.label == "scatter" and self.out is not None
+
+    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+        assert self.root is not None
+        source, note, whole = self.root_part(parts), None, None
+        if source is not None:
+            data, operation = source.data, source.operation
+            counts = operation.counts or len(data) // team.roster.size
+            note = (counts, data.shape[1:], _portable(data.dtype), *operation.origin())
+            whole = as_bytes(data)
+        counts, row_shape, dtype, *origin = yield from team.announce_note(note, self.root)
+        counts = [counts] * team.roster.size if isinstance(counts, int) else counts
+        local_counts = [counts[part.rank] for part in parts]
+        own = self.result_buffer(parts, (sum(local_counts), *row_shape), np.dtype(dtype))
+        sizes = [count * _row_bytes(own) for count in counts]
+        yield from team.scatter(whole, sizes, as_bytes(own), self.root)
+        shares = cut(own, local_counts) if len(parts) > 1 else [own]
+        return [_FromRoot(share, *origin) for share in shares]
+
+
+class Gather(ArrayCollective):
+    """To `root`, or to all if that is `None`."""
+
+    @property
+    def only_moves(self) -> bool:  # type: ignore[override]
+        return self.root is None and self.scalar is None
+
+    @property
+    def has_result(self) -> bool:
+        return self.root in (None, self.endpoint.rank)
+
+    def count_rows(self, team: Team, parts: list[Part]) -> Steps[list[int]]:
+        yield from ()
+        data = parts[0].data
+        return [len(data) if data.ndim else 1] * team.roster.size
+
+    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+        counts = yield from self.count_rows(team, parts)
+        like, result = parts[0].data, None
+        if self.root is None or self.root_part(parts):
+            result = self.result_buffer(parts, (sum(counts), *like.shape[1:]), like.dtype)
+        blocks = [as_bytes(part.data) for part in parts]
+        sizes = [count * _row_bytes(like) for count in counts]
+        yield from team.gather(
+            blocks, sizes, None if result is None else as_bytes(result), self.root
+        )
+        return [result if self.root in (None, part.rank) else None for part in parts]
+
+
+class _Uneven(ArrayCollective):
+    """The ranks' numbers of rows may differ. They tell each other, and compare the rest then."""
+
+    replayable = False
+
+    def form(self, data: Any) -> tuple[Any, ...] | None:
+        return "rows of shape", data.shape[1:], data.dtype
+
+    def check_rows(self, team: Team, parts: list[Part], checksums: Array) -> Steps[None]:
+        if (checksums != checksums[0]).any():
+            yield from team.compare(parts, everywhere=True)
+            raise CommError(f"another rank is not in {self.label}; ASYNCACCEL_CHECK=1 tells more")
+
+
+class UnevenGather(_Uneven, Gather):
+    def count_rows(self, team: Team, parts: list[Part]) -> Steps[list[int]]:
+        own = [(len(p.data) if p.data.ndim else 1, _row_checksum(p.data)) for p in parts]
+        table = yield from team.gather_numbers(own)
+        yield from self.check_rows(team, parts, table[:, 1])
+        return list(table[:, 0].tolist())
+
+
+class AllToAll(ArrayCollective):
+    only_moves = True
+
+    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+        like = parts[0].data
+        results = [self.result_buffer(parts, like.shape, like.dtype) for _ in parts]
+        yield from _exchange_evenly(team, [part.data for part in parts], results)
+        return results
+
+
+def _exchange_evenly(team: Team, arrays: list[Array], results: list[Array]) -> Steps[None]:
+    size = arrays[0].nbytes
+    sizes = [[size // team.roster.size] * team.roster.size] * len(arrays)
+    blocks, targets = (list(map(as_bytes, each)) for each in (arrays, results))
+    yield from team.alltoall(blocks, sizes, targets, sizes, size, is_even=True)
+
+
+class UnevenAllToAll(_Uneven):
+    only_moves = True
+
+    def __init__(
+        self, endpoint: Endpoint, x: Array, out: Array | None, counts: Sequence[int]
+    ) -> None:
+        super().__init__(endpoint, "alltoallv", x, None, out)
+        self.counts = counts
+
+    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+        like = parts[0].data
+        notices = []
+        for part in parts:
+            counts = part.operation.counts
+            for_all = (len(part.data), max(counts), _row_checksum(part.data))
+            notices.append(np.array([(count, *for_all) for count in counts], np.int64))
+        tables = [np.empty_like(notice) for notice in notices]
+        yield from _exchange_evenly(team, notices, tables)
+        _, totals, largest, checksums = tables[0].T
+        yield from self.check_rows(team, parts, checksums)
+
+        row_bytes = _row_bytes(like)
+        shapes = [(int(table[:, 0].sum()), *like.shape[1:]) for table in tables]
+        results = [self.result_buffer(parts, shape, like.dtype) for shape in shapes]
+        yield from team.alltoall(
+            [as_bytes(part.data) for part in parts],
+            [(notice[:, 0] * row_bytes).tolist() for notice in notices],
+            list(map(as_bytes, results)),
+            [(table[:, 0] * row_bytes).tolist() for table in tables],
+            int(max(totals.max(), largest.sum())) * row_bytes,
+        )
+        return results

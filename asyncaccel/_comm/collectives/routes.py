@@ -1,0 +1,156 @@
+"""Moving blocks of bytes between ranks, for all of this process's ranks at once.
+
+Lists of blocks have an entry for each local rank, and `sizes` one for each rank of the
+communicator. A rank that has its process to itself has nothing copied.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._backend import Array
+from ..._task import Steps
+from ..roster import Roster
+from ..staging import BYTE, as_bytes, concatenate
+from .link import Link
+
+#: An announcement of up to this size needs one broadcast only.
+_PACKET_BYTES = 512
+_LENGTH = struct.Struct("q")
+
+
+def cut(data: Array, sizes: Sequence[int]) -> list[Array]:
+    return [data[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+class Routes:
+    def __init__(self, roster: Roster, link: Link | None) -> None:
+        self.roster, self.link = roster, link
+
+    def gather(
+        self, blocks: list[Array], sizes: Sequence[int], whole: Array | None, root: int | None
+    ) -> Steps[None]:
+        """Put all blocks into `whole` in rank order: on the process of `root`, or on all."""
+        roster, link = self.roster, self.link
+        if link is None:
+            yield from concatenate(blocks, whole)
+            return
+        own = yield from concatenate(blocks)
+        landing = whole if whole is None or roster.is_in_order else np.empty_like(whole)
+        if root is None:
+            yield from link.allgather(own, landing, roster.totals(sizes))
+        else:
+            yield from link.gather(own, landing, roster.totals(sizes), roster.process_of[root])
+        if landing is not whole:
+            pieces = cut(landing, [sizes[rank] for rank in roster.by_process])
+            by_rank = dict(zip(roster.by_process, pieces, strict=True))
+            yield from concatenate([by_rank[rank] for rank in range(roster.size)], whole)
+
+    def scatter(
+        self, whole: Array | None, sizes: Sequence[int], own: Array, root: int
+    ) -> Steps[None]:
+        """Put the local ranks' blocks of the root's `whole` into `own`, end to end."""
+        roster, link = self.roster, self.link
+        if link is None:
+            yield from concatenate([whole], own)  # type: ignore[list-item]
+            return
+        if whole is not None and not roster.is_in_order:
+            pieces = cut(whole, sizes)
+            whole = yield from concatenate([pieces[rank] for rank in roster.by_process])
+        yield from link.scatter(whole, own, roster.totals(sizes), roster.process_of[root])
+
+    def alltoall(
+        self,
+        blocks: list[Array],
+        sent: Sequence[Sequence[int]],
+        targets: list[Array],
+        received: Sequence[Sequence[int]],
+        bound: int,
+        *,
+        is_even: bool = False,
+    ) -> Steps[None]:
+        """Each local rank sends `sent[slot][rank]` bytes of its block to each rank.
+
+        No rank sends or receives more than `bound` bytes in all.
+        """
+        roster, link = self.roster, self.link
+        if link is not None and roster.most_slots == 1:
+            buffers = blocks[0], sent[0], targets[0], received[0]
+            yield from link.alltoall(*buffers, bound, is_even=is_even)
+            return
+        slots = range(len(roster.local))
+        outgoing = list(map(cut, blocks, sent))
+        if link is None:
+            incoming = [[pieces[slot] for pieces in outgoing] for slot in slots]
+        else:
+            # Between two processes the pieces are ordered by their sender, then their receiver.
+            pieces = [outgoing[s][r] for ranks in roster.members for s in slots for r in ranks]
+            send = yield from concatenate(pieces)
+            sizes = [received[slot][rank] for rank in roster.by_process for slot in slots]
+            landing = np.empty(sum(sizes), BYTE)
+            yield from link.alltoall(
+                send,
+                roster.totals([sum(column) for column in zip(*sent, strict=True)]),
+                landing,
+                roster.totals([sum(column) for column in zip(*received, strict=True)]),
+                bound * roster.most_slots,
+            )
+            pieces = cut(landing, sizes)
+            places = np.argsort(roster.by_process) * len(slots)
+            incoming = [[pieces[place + slot] for place in places] for slot in slots]
+        for pieces, target in zip(incoming, targets, strict=True):
+            yield from concatenate(pieces, target)
+
+    def gather_numbers(self, rows: Sequence[Sequence[int]]) -> Steps[NDArray[np.int64]]:
+        """A row of ints from each local rank gives the table of all ranks' rows."""
+        own = np.array(rows, np.int64)
+        table = np.empty((self.roster.size, own.shape[1]), np.int64)
+        sizes = [own[0].nbytes] * self.roster.size
+        yield from self.gather([as_bytes(own)], sizes, as_bytes(table), None)
+        return table
+
+    def gather_uneven(self, blocks: list[Array], root: int | None) -> Steps[list[Array] | None]:
+        """All ranks' blocks, whatever their sizes, in memory of their own."""
+        sizes = (yield from self.gather_numbers([[b.nbytes] for b in blocks]))[:, 0].tolist()
+        is_wanted = root is None or root in self.roster.local
+        whole = np.empty(sum(sizes), BYTE) if is_wanted else None
+        yield from self.gather(blocks, sizes, whole, root)
+        return cut(whole, sizes) if is_wanted else None
+
+    def gather_notes(self, notes: Sequence[Any]) -> Steps[list[Any]]:
+        """A small value of built-in types from each local rank gives those of all ranks."""
+        blocks = [np.frombuffer(pickle.dumps(note), BYTE) for note in notes]
+        return [pickle.loads(each) for each in (yield from self.gather_uneven(blocks, None)) or ()]
+
+    def announce(self, data: Array | None, root: int) -> Steps[Array]:
+        """Give every process the host bytes that `root` has, whose number only it knows."""
+        if self.link is None:
+            return data
+        process = self.roster.process_of[root]
+        packet = np.zeros(_PACKET_BYTES, BYTE)
+        head = packet[_LENGTH.size :]
+        if data is not None:
+            _LENGTH.pack_into(packet.data, 0, data.size)
+            head[: data.size] = data[: head.size]
+        yield from self.link.bcast(packet, process)
+        (size,) = _LENGTH.unpack_from(packet.data)
+        if size <= head.size:
+            return head[:size]
+        data = np.empty(size, BYTE) if data is None else data
+        yield from self.link.bcast(data, process)
+        return data
+
+    def announce_note(self, note: Any, root: int) -> Steps[Any]:
+        """Likewise for a small value of built-in types and dtypes, which is not `None`."""
+        if self.link is None:
+            return note
+        data = None if note is None else np.frombuffer(pickle.dumps(note), BYTE)
+        data = yield from self.announce(data, root)
+        return pickle.loads(data) if note is None else note

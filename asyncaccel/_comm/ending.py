@@ -1,0 +1,134 @@
+"""Finishing the work that the ranks of `run` have left behind."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Collection, Iterator
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from .._task import Group, Signal, Task, graph
+from .._task.errors import CommError
+from .._task.failure import Report, log
+from .._task.progress import progress
+from .._task.threads import host_threads
+from .endpoint import Endpoint
+from .library import mpi
+from .messages import Receive
+from .requests import wrap_request, wrapped_requests
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+_PATIENCE_SECONDS = 10.0
+
+
+class Ending:
+    """Runs once for the process, when all its ranks have returned."""
+
+    def __init__(self, families: list[dict[Endpoint, None]], failures: Report, comm: Any) -> None:
+        self._families, self._failures = families, failures
+        #: A communicator of the job's processes for our own use; None if there is only this one.
+        self._comm = comm
+        with graph.lock:
+            self._foreign: Collection[Group] = {*graph.busy, wrapped_requests}
+
+    async def finish(self) -> None:
+        """Raise the first failure that nobody has seen, or else see all work to its end."""
+        # What waits for a broken rank would wait for ever.
+        if not await self._anywhere(any(each.culprit for each in self._endpoints())):
+            await self._until(self._has_paid_its_debts, self._debts)
+            await self._anywhere(False)
+        await self._until(lambda: not self._has_local_work(), self._unfinished)
+        # Nobody is left to send to the receives that remain.
+        self.abandon("aa.run has ended")
+        await self._until(lambda: not self._unfinished(), self._unfinished)
+
+    def abandon(self, reason: str) -> None:
+        for endpoint in self._endpoints():
+            endpoint.abandon(reason)
+            endpoint.close(report=False)
+
+    def _endpoints(self) -> list[Endpoint]:
+        with graph.lock:
+            return [endpoint for family in self._families for endpoint in family]
+
+    async def _anywhere(self, flag: bool) -> bool:
+        """Wait for the other processes, and say whether any has `flag`."""
+        self._failures.raise_first()
+        if self._comm is None:
+            return flag
+        own, total = np.array([flag], np.int32), np.zeros(1, np.int32)
+        with graph.lock:
+            request = self._comm.Iallreduce(own, total, mpi().MAX)
+        meeting = wrap_request(request, keep=(own, total))
+        await self._until(meeting.done, list)
+        meeting.result()
+        return bool(total[0])
+
+    async def _until(
+        self, is_over: Callable[[], bool], awaited: Callable[[], list[Task[Any]]]
+    ) -> None:
+        pause, complain_at = _SHORTEST_PAUSE, monotonic() + _PATIENCE_SECONDS
+        while True:
+            progress()
+            self._failures.raise_first()
+            with graph.transaction:
+                if is_over():
+                    break
+                if monotonic() > complain_at and (tasks := awaited()):
+                    log.warning("main has returned, and aa.run waits for %s", _listed(tasks))
+                    complain_at = float("inf")
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+        self._failures.raise_first()
+
+    def _debts(self) -> list[Task[Any]]:
+        """The sends and collectives that have not ended."""
+        return [
+            task
+            for endpoint in self._endpoints()
+            for task, claims in endpoint.claims.items()
+            if any(claim.obliges for claim in claims)
+        ]
+
+    def _has_paid_its_debts(self) -> bool:
+        debts = self._debts()
+        if debts and self._comm is None and not self._may_yet_move():
+            raise CommError(
+                f"every rank has returned, and nothing matches {_listed(debts)}; each send needs "
+                "its receive, and each collective its call on every rank"
+            )
+        return not debts
+
+    def _may_yet_move(self) -> bool:
+        operations = (task._operation for task in self._unfinished())
+        may_time_out = any(isinstance(op, Receive) and op.timeout is not None for op in operations)
+        return may_time_out or bool(wrapped_requests.unfinished) or self._has_local_work()
+
+    def _tasks(self) -> Iterator[Task[Any]]:
+        for group in graph.busy:
+            if group.internal or group not in self._foreign:
+                yield from group.unfinished
+
+    def _unfinished(self) -> list[Task[Any]]:
+        return [task for task in self._tasks() if not task._group.internal]
+
+    def _has_local_work(self) -> bool:
+        if not self._unfinished():
+            return False
+        return host_threads.load > 0 or any(map(_is_running, self._tasks()))
+
+
+def _is_running(task: Task[Any]) -> bool:
+    operation = task._operation
+    if task._state == graph.STARTED:
+        return not operation.external and not isinstance(operation, Signal)
+    return task._state == graph.ISSUED
+
+
+def _listed(tasks: list[Task[Any]]) -> str:
+    task = tasks[0]
+    reason = task._operation.waits_for(task)
+    others = f", and {len(tasks) - 1} more" if len(tasks) > 1 else ""
+    return f"{task._describe()}{f' [{reason}]' if reason else ''}{others}"

@@ -1,0 +1,195 @@
+"""The operations that send and receive single messages."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from math import inf
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from .._backend import Array
+from .._task import Operation, Steps, Task, graph
+from .._task.stand_in import stand_in
+from . import staging
+from .endpoint import Endpoint
+from .operation import Communication
+from .transport.transfer import Status, Transfer
+
+NOTHING_RECEIVED = Status(None, None, 0)
+
+
+class NoNeighbour(Operation):
+    """A message to or from nobody. It still has its place on its queue."""
+
+    is_message = True
+
+    def __init__(self, label: str, result: Status | None) -> None:
+        self._label, self._result = label, result
+
+    @property
+    def label(self) -> str:
+        return self._label
+
+    def start(self, task: Task[Any]) -> None:
+        graph.finish(task, self._result)
+
+
+class _Message(Communication):
+    __slots__ = ("array", "endpoint", "peer", "tag", "timeout")
+
+    is_message = True
+
+    def __init__(
+        self, endpoint: Endpoint, array: Array, peer: int, tag: int, timeout: float | None = None
+    ) -> None:
+        self.endpoint, self.array, self.peer, self.tag = endpoint, array, peer, tag
+        self.timeout = timeout
+
+    def start(self, task: Task[Any]) -> None:
+        array, (transfer,) = self.array, self._transfers(task)
+        is_plain = array is not None and self.timeout is None
+        if is_plain and staging.is_passable(array, transfer.turns.transport.takes_device):
+            transfer.waiter = task  # nothing comes before or after, so no steps are needed
+            transfer.begin(array)
+        else:
+            super().start(task)
+
+    def recall(self, task: Task[Any]) -> bool:
+        return any(transfer.recall() for transfer in self._transfers(task))
+
+    def _transfers(self, task: Task[Any]) -> Sequence[Transfer]:
+        return self.endpoint.claims.get(task, ())  # type: ignore[return-value]
+
+
+class Send(_Message):
+    __slots__ = ()
+
+    label = "send"
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return (self.array,), ()
+
+    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
+        return (Transfer(self.endpoint.route.sends, task, self.peer, self.tag),)
+
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        (transfer,) = claims
+        takes_device = transfer.turns.transport.takes_device
+        transfer.begin((yield from staging.passable(self.array, takes_device)))
+        yield from transfer.outcome()
+
+
+class SendObject(Send):
+    __slots__ = ()
+
+    label = "send_object"
+    replayable = False
+
+
+class Receive(_Message):
+    __slots__ = ()
+
+    label = "recv"
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return (), (self.array,)
+
+    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
+        return (Transfer(self.endpoint.route.receives, task, self.peer, self.tag),)
+
+    def bytes_moved(self, task: Task[Any]) -> int:
+        return 0 if self.array is None else int(task._value.count * self.array.itemsize)
+
+    def unwanted(self, task: Task[Any]) -> None:
+        graph.withdraw([task], f"{task._describe()} was withdrawn, as its await was cancelled")
+
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        (transfer,) = claims
+        _begin_receiving(transfer, self.array, self.timeout)
+        return (yield from _finish_receiving(transfer, self.array))
+
+
+class ReceiveObject(Receive):
+    __slots__ = ()
+
+    label = "recv_object"
+    replayable = False
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return (), ()
+
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        yield from super().communicate(task, claims)
+        return (yield from unpickled(claims[0].array))
+
+
+class SendReceive(Communication):
+    label = "sendrecv"
+    is_message = True
+
+    def __init__(self, endpoint: Endpoint, send: Send | None, receive: Receive | None) -> None:
+        self.endpoint, self._send, self._receive = endpoint, send, receive
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        send, receive = self._send, self._receive
+        return (send.array,) if send else (), (receive.array,) if receive else ()
+
+    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
+        return [half.claim(task)[0] for half in (self._send, self._receive) if half]
+
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        if self._send is None or self._receive is None:
+            half = self._send or self._receive
+            status = (yield from half.communicate(task, claims)) if half else None
+            return status or NOTHING_RECEIVED
+        outgoing, incoming = claims
+        source, target = self._send.array, self._receive.array
+        takes_device = outgoing.turns.transport.takes_device
+        overlap = staging.may_overlap(source, target)
+        source = yield from staging.passable(source, takes_device, detach=overlap)
+        _begin_receiving(incoming, target, None)
+        outgoing.begin(source)
+        yield from outgoing.outcome()
+        return (yield from _finish_receiving(incoming, target))
+
+
+def _begin_receiving(transfer: Transfer, array: Array | None, timeout: float | None) -> None:
+    takes_device = transfer.turns.transport.takes_device
+    if array is not None and not staging.is_passable(array, takes_device):
+        gpu = staging.gpu_of(array)
+        array = staging.buffer(gpu, array.shape, array.dtype, on_device=takes_device)
+    transfer.begin(array)
+    if timeout is not None:
+        _limit_wait(transfer, timeout)
+
+
+def _finish_receiving(transfer: Transfer, array: Array | None) -> Steps[Status]:
+    status: Status = yield from transfer.outcome()
+    if array is not None and transfer.array is not array:
+        yield from staging.copy_prefix(array, transfer.array, status.count)
+    return status
+
+
+def _limit_wait(transfer: Transfer, timeout: float) -> None:
+    deadline = monotonic() + timeout
+
+    def check() -> None:
+        if transfer.ended or transfer.owner._resolved:
+            del stand_in.checks[check]
+        elif monotonic() >= deadline and transfer.recall():
+            message = f"no message for {transfer.describe()} came within {timeout} s"
+            transfer.end(error=TimeoutError(message))
+
+    stand_in.checks[check] = None
+
+
+def pickled(obj: object) -> Array:
+    return np.frombuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), staging.BYTE)
+
+
+def unpickled(data: Array) -> Steps[Any]:
+    """Always on a host thread, as loading may import modules or run any other code."""
+    return (yield from staging.compute(inf, pickle.loads, data))

@@ -1,0 +1,73 @@
+"""What all operations on a communicator have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from .._task import Procedure, Steps, Task, graph
+from .._task.errors import DependencyError
+from .._task.internal import linger
+from .endpoint import Claim, Endpoint
+
+
+class Communication(Procedure):
+    """A procedure that claims its places in a communicator's order as it is submitted.
+
+    It keeps nothing about a run, so it can be submitted again. If it is skipped, withdrawn or
+    abandoned, or raises while a peer still counts on it, the communicator breaks on this rank.
+    """
+
+    __slots__ = ()
+
+    external = True
+    is_communication = True
+    endpoint: Endpoint
+
+    @abstractmethod
+    def claim(self, task: Task[Any]) -> Sequence[Claim]:
+        """Take the places of one run."""
+
+    @abstractmethod
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        """The steps of one run, which must see each of its `claims` to its end."""
+
+    def submitted(self, task: Task[Any]) -> None:
+        self.endpoint.claims[task] = self.claim(task)
+
+    def steps(self, task: Task[Any]) -> Steps[Any]:
+        endpoint = self.endpoint
+        claims = endpoint.claims[task]
+        try:
+            if endpoint.culprit is not None:
+                raise endpoint.broken_error()
+            result = yield from self.communicate(task, claims)
+        except Exception as error:
+            if any(claim.obliges and not claim.ended for claim in claims):
+                endpoint.break_off(task, "failed", error)
+            self._forfeit(task)
+            raise
+        endpoint.retire(task)
+        return result
+
+    def dropped(self, task: Task[Any]) -> None:
+        if any(claim.obliges for claim in self.endpoint.claims.get(task, ())):
+            fate = "was skipped" if isinstance(task._value, DependencyError) else "was withdrawn"
+            self.endpoint.break_off(task, fate, task._failure.error if task._failure else None)
+        self._forfeit(task)
+        if task._state == graph.SUSPENDED:
+            linger(task)
+
+    def _forfeit(self, task: Task[Any]) -> None:
+        for claim in self.endpoint.claims.get(task, ()):
+            claim.forfeit()
+        self.endpoint.retire(task)
+
+    def bytes_moved(self, task: Task[Any]) -> int:
+        reads, writes = self.accesses()
+        return max(sum(array.nbytes for array in side) for side in (reads, writes))
+
+    def waits_for(self, task: Task[Any]) -> str | None:
+        pending = [claim for claim in self.endpoint.claims.get(task, ()) if not claim.ended]
+        return " and ".join(claim.describe() for claim in pending) or None

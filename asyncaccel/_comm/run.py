@@ -1,0 +1,216 @@
+"""Running a coroutine on every rank."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import operator
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from .._backend.placement import Placement, assigned
+from .._task import graph
+from .._task.failure import Report, watch_failures
+from .._task.loops import attach_running_loop, running_loop
+from .._task.operation import current_rank
+from . import library
+from .collectives.link import Link
+from .collectives.team import Team
+from .comm import Comm, abort
+from .ending import Ending
+from .endpoint import Endpoint
+from .roster import Roster
+
+T = TypeVar("T")
+LoopFactory = Callable[[], asyncio.AbstractEventLoop]
+
+#: How often a rank that has returned looks for failures of the work that it left behind.
+_WATCH_SECONDS = 0.05
+_INTERRUPTED = 130
+
+
+def run(
+    main: Callable[..., Awaitable[T]],
+    *args: Any,
+    ranks_per_process: int = 1,
+    loop_factory: LoopFactory | None = None,
+) -> list[T]:
+    """Run `await main(comm, *args)` on every rank, and give the results of this process's ranks.
+
+    It works with or without `mpiexec`. Several ranks in a process are threads, each with an asyncio
+    loop from `loop_factory`, and `rank = process * ranks_per_process + thread`. Work still pending
+    when `main` returns is finished, and a failure that nobody has seen counts as that of `main`.
+
+    On a failure in a single process, the other ranks are cancelled and the exception is raised.
+    With several processes, the traceback is printed and the job aborted.
+    """
+    if inspect.iscoroutine(main):
+        main.close()
+        raise TypeError("aa.run calls main itself, with each rank's Comm; write aa.run(main)")
+    if operator.index(ranks_per_process) < 1:
+        raise ValueError(f"ranks_per_process must be 1 or more, not {ranks_per_process}")
+    with watch_failures() as failures:
+        job: _Job[T] = _Job(ranks_per_process, failures)
+        return job.run(lambda comm: main(comm, *args), loop_factory)
+
+
+class _Job(Generic[T]):
+    """This process's ranks."""
+
+    def __init__(self, threads: int, failures: Report) -> None:
+        world = library.world() if library.is_in_job() else None
+        link, self._closing_comm, first, node_size = None, None, 0, 1
+        if world is not None and world.size > 1:
+            _check_threads_agree(world, threads)
+            node = world.Split_type(library.mpi().COMM_TYPE_SHARED, key=world.rank)
+            first, node_size = node.rank * threads, node.size
+            node.Free()
+            # Copies, so that the application's own use of the world never matches ours.
+            link, self._closing_comm = Link(world.Dup()), world.Dup()
+        roster = Roster.regular(link.size if link else 1, threads, link.here if link else 0)
+        team = Team(roster, link)
+        self._endpoints = [
+            Endpoint(team, rank, {}, Placement(first + slot, node_size * threads, threads))
+            for slot, rank in enumerate(roster.local)
+        ]
+        families = [endpoint.family for endpoint in self._endpoints]
+        self._ending = Ending(families, failures, self._closing_comm)
+        self._lock = threading.Lock()
+        self._results: dict[int, T] = {}
+        self._error: BaseException | None = None
+        #: For each rank that is running: its loop, its asyncio task, and what lets it go.
+        self._running: dict[int, tuple[Any, asyncio.Task[Any], asyncio.Event]] = {}
+
+    def run(self, main: Callable[[Comm], Awaitable[T]], factory: LoopFactory | None) -> list[T]:
+        def serve(endpoint: Endpoint) -> None:
+            assigned.set(endpoint.placement)
+            current_rank.set(endpoint.rank)
+            try:
+                with asyncio.Runner(loop_factory=factory) as runner:
+                    runner.run(self._live(endpoint, main))
+            except BaseException as error:
+                self._fail(endpoint.rank, error)
+
+        if len(self._endpoints) == 1 and running_loop() is None:
+            contextvars.copy_context().run(serve, self._endpoints[0])
+        else:
+            self._serve_on_threads(serve)
+        if self._error is not None:
+            self._ending.abandon(f"aa.run was left on {type(self._error).__name__}")
+            raise self._error
+        if self._closing_comm is not None:
+            with graph.lock:
+                self._closing_comm.Free()
+        return [self._results[endpoint.rank] for endpoint in self._endpoints]
+
+    def _serve_on_threads(self, serve: Callable[[Endpoint], None]) -> None:
+        # Events, as a join that Ctrl-C interrupts may take the thread for ended.
+        ended = [threading.Event() for _ in self._endpoints]
+
+        def serve_and_tell(endpoint: Endpoint, event: threading.Event) -> None:
+            serve(endpoint)
+            event.set()
+
+        try:
+            for endpoint, event in zip(self._endpoints, ended, strict=True):
+                threading.Thread(
+                    target=contextvars.copy_context().run,
+                    args=(serve_and_tell, endpoint, event),
+                    name=f"asyncaccel-rank-{endpoint.rank}",
+                    daemon=True,
+                ).start()
+            for event in ended:
+                event.wait()
+        except BaseException as interruption:
+            self._fail(None, interruption)
+            if isinstance(interruption, KeyboardInterrupt):
+                for event in ended:
+                    event.wait()
+
+    async def _live(self, endpoint: Endpoint, main: Callable[[Comm], Awaitable[T]]) -> None:
+        rank, loop, task = endpoint.rank, asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+        released = asyncio.Event()
+        with self._lock:
+            if self._error is not None:
+                return
+            self._running[rank] = loop, task, released
+        loop.set_exception_handler(lambda loop, context: self._hear_of(rank, loop, context))
+        attach_running_loop()
+        try:
+            result = await main(Comm._of(endpoint))
+            with self._lock:
+                self._results[rank] = result
+                is_last = len(self._results) == len(self._endpoints)
+            if is_last:
+                await self._ending.finish()
+                self._tell_all(lambda task, released: released.set())
+            # The loop must stay, for the `async def` host tasks that are pending.
+            while not released.is_set():
+                _raise_unseen(endpoint)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(released.wait(), _WATCH_SECONDS)
+        except asyncio.CancelledError:
+            raise  # the runner turns it into KeyboardInterrupt, if that is what it was
+        except BaseException as error:
+            self._fail(rank, error)  # now, as winding up the loop may wait for other coroutines
+
+    def _hear_of(self, rank: int, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """An asyncio task that failed unawaited may have left the peers waiting."""
+        if isinstance(context.get("future"), asyncio.Task) and self._error is None:
+            self._fail(rank, context["exception"])
+        else:
+            loop.default_exception_handler(context)
+
+    def _tell_all(self, action: Callable[[asyncio.Task[Any], asyncio.Event], object]) -> None:
+        for loop, task, released in list(self._running.values()):
+            with suppress(RuntimeError):  # that rank has ended
+                loop.call_soon_threadsafe(action, task, released)
+
+    def _fail(self, rank: int | None, error: BaseException) -> None:
+        with self._lock:
+            if self._error is not None:
+                return
+            self._error = error
+        size = self._endpoints[0].size
+        if rank is not None and size > 1 and isinstance(error, Exception):
+            error.add_note(f"on rank {rank} of {size}")
+        if self._closing_comm is not None:
+            abort(_report(error))
+        self._tell_all(lambda task, released: task.cancel())
+        # A rank that is blocked in `wait()` cannot hear of its cancellation.
+        self._ending.abandon(f"aa.run was left on {type(error).__name__}")
+
+
+def _check_threads_agree(world: Any, threads: int) -> None:
+    counts = sorted(set(world.allgather(threads)))
+    if len(counts) > 1:
+        raise ValueError(f"ranks_per_process is one of {counts}, by process; give all the same")
+
+
+def _raise_unseen(endpoint: Endpoint) -> None:
+    """Raise a failure that is surely this rank's, while the other ranks may still see theirs."""
+    with graph.lock:
+        for each in endpoint.family:
+            each.group.raise_first()
+            failure = each.culprit and each.culprit._failure
+            if failure and not failure.seen:
+                failure.see()
+                raise failure.error
+
+
+def _report(error: BaseException) -> int:
+    """Print what Python would if `error` ended the process, and give the exit status."""
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return error.code or 0
+        text = f"{error.code}\n"
+    else:
+        text = "".join(traceback.format_exception(error))
+    sys.stderr.write(text)  # in one piece, as other ranks may be writing too
+    return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1

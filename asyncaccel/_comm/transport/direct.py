@@ -1,0 +1,162 @@
+"""Messages between ranks that each have a process: MPI does the matching."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ..._task.errors import CommError, TaskCancelled
+from .. import library
+from ..library import mpi, post_bytes
+from ..poller import as_comm_error, finalised_error, poller
+from ..staging import BYTE
+from .transfer import ANY, Transfer, Transport
+
+
+def size_of(status: Any) -> int:
+    """The bytes of a message."""
+    size: int = status.Get_count()
+    return size if size >= 0 else status.Get_elements(mpi().BYTE)
+
+
+def tag_bound() -> int:
+    return int(mpi().COMM_WORLD.Get_attr(mpi().TAG_UB))
+
+
+class Posted:
+    """A transfer that MPI has. `envelope` is the source and tag of a probed message."""
+
+    __slots__ = ("envelope", "is_cancelling", "request", "transfer")
+
+    def __init__(
+        self, transfer: Transfer, request: Any, envelope: tuple[int, int] | None = None
+    ) -> None:
+        self.transfer, self.request, self.envelope = transfer, request, envelope
+        self.is_cancelling = False
+        transfer.request = self
+        poller.watch(request, self)
+
+    def completed(self, status: Any, error: Exception | None) -> None:
+        transfer = self.transfer
+        transfer.request = None
+        if transfer.ended:
+            return
+        if error is not None:
+            if getattr(error, "error_class", None) == mpi().ERR_TRUNCATE:
+                transfer.truncated()
+            else:
+                transfer.end(error=as_comm_error(error))
+        elif transfer.is_send:
+            transfer.end()
+        elif self.is_cancelling and status.Is_cancelled():
+            transfer.end(error=TaskCancelled(f"{transfer.describe()} was withdrawn"))
+        else:
+            source, tag = self.envelope or (status.Get_source(), status.Get_tag())
+            transfer.arrived(source, tag, size_of(status))
+
+    def cancel(self) -> bool:
+        MPI = mpi()
+        if self.envelope is not None or MPI.Is_finalized():
+            return False
+        status = MPI.Status()
+        # Unlike Test, Get_status leaves the request to the poller, and so an error in it too.
+        with suppress(MPI.Exception):
+            if not self.is_cancelling:
+                self.is_cancelling = True
+                self.request.Cancel()
+            return bool(self.request.Get_status(status) and status.Is_cancelled())
+        return False
+
+
+def receive_probed(transfer: Transfer, message: Any, source: int, tag: int, size: int) -> None:
+    """Receive a message that a matched probe has taken."""
+    try:
+        if transfer.array is None:
+            transfer.array = np.empty(size, BYTE)
+        if size > transfer.array.nbytes:
+            transfer.truncated(size)
+            transfer.array = np.empty(size, BYTE)  # or the sender might wait for ever
+        Posted(transfer, post_bytes(message.Irecv, transfer.array), (source, tag))
+    except Exception as error:
+        if not transfer.ended:
+            transfer.end(error=error)
+
+
+class Direct(Transport):
+    """Ranks and tags are MPI's own, so the other side may be plain mpi4py."""
+
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+        self._mpi = mpi()
+        self.takes_device = library.is_cuda_aware()
+        self.max_tag = tag_bound()
+        #: Receives that must see their message first, and those that may not overtake them.
+        self._probing: list[Transfer] = []
+
+    def send(self, transfer: Transfer) -> None:
+        if self._mpi.Is_finalized():
+            raise finalised_error()
+        Posted(transfer, post_bytes(self._comm.Isend, transfer.array, transfer.peer, transfer.tag))
+
+    def receive(self, transfer: Transfer) -> None:
+        if self._mpi.Is_finalized():
+            raise finalised_error()
+        if transfer.array is None or (self._probing and self._has_rival(transfer)):
+            self._probing.append(transfer)
+            poller.add_prober(self)
+        else:
+            source, tag = self._pattern(transfer)
+            Posted(transfer, post_bytes(self._comm.Irecv, transfer.array, source, tag))
+
+    def cancel(self, transfer: Transfer) -> bool:
+        if transfer.request is not None:
+            return bool(transfer.request.cancel())
+        if transfer not in self._probing:
+            return False
+        self._stop_probing(transfer)
+        return True
+
+    def _pattern(self, transfer: Transfer) -> tuple[int, int]:
+        peer, tag, MPI = transfer.peer, transfer.tag, self._mpi
+        return MPI.ANY_SOURCE if peer == ANY else peer, MPI.ANY_TAG if tag == ANY else tag
+
+    def _has_rival(self, transfer: Transfer) -> bool:
+        return any(
+            (transfer.peer == ANY or other.peer in (transfer.peer, ANY))
+            and (transfer.tag == ANY or other.tag in (transfer.tag, ANY))
+            for other in self._probing
+        )
+
+    def _stop_probing(self, transfer: Transfer) -> None:
+        self._probing.remove(transfer)
+        if not self._probing:
+            poller.remove_prober(self)
+
+    def probe(self) -> bool:
+        found, status = False, self._mpi.Status()
+        for pattern in dict.fromkeys(map(self._pattern, self._probing)):
+            while self._take_one(pattern, status):
+                found = True
+        return found
+
+    def _take_one(self, pattern: tuple[int, int], status: Any) -> bool:
+        """Give one message to the earliest receive that matches it, if there is such a pair."""
+        while self._comm.Iprobe(*pattern, status):
+            source, tag = status.Get_source(), status.Get_tag()
+            first = next((each for each in self._probing if each.matches(source, tag)), None)
+            if first is None:
+                break
+            if self._pattern(first) != pattern:
+                pattern = self._pattern(first)  # an older message may be waiting for that receive
+            elif message := self._comm.Improbe(source, tag, status):
+                self._stop_probing(first)
+                receive_probed(first, message, source, tag, size_of(status))
+                return True
+        return False
+
+    def finalised(self, error: CommError) -> None:
+        probing, self._probing = self._probing, []
+        for transfer in probing:
+            transfer.end(error=finalised_error())

@@ -1,0 +1,147 @@
+"""Messages between ranks that share a process, and between such processes."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._task import Procedure, Steps, Task, step
+from ..._task.errors import CommError
+from .. import library, staging
+from ..endpoint import own_copy
+from ..library import mpi, post_bytes
+from ..poller import finalised_error, poller
+from ..roster import Roster
+from .direct import Posted, receive_probed, size_of, tag_bound
+from .transfer import Transfer, Transport
+
+
+class _Letter(NamedTuple):
+    """A message that no receive has matched yet. Its data is still with the sender."""
+
+    source: int
+    tag: int
+    size: int
+    #: A local send, or MPI's handle of a probed message.
+    origin: Any
+
+
+class Mailboxes(Transport):
+    """Does the matching itself, as a wildcard may match a thread or another process.
+
+    Nothing is buffered: a local send ends when it is received, so a program that relies on MPI's
+    buffering of small messages deadlocks here, as it would with larger ones. Between processes the
+    two ranks' slots travel in the tag.
+    """
+
+    def __init__(self, roster: Roster, comm: Any | None) -> None:
+        self._roster, self._comm = roster, comm
+        self._letters: dict[int, deque[_Letter]] = {rank: deque() for rank in roster.local}
+        self._receives: dict[int, deque[Transfer]] = {rank: deque() for rank in roster.local}
+        self.takes_device = comm is None or library.is_cuda_aware()
+        if comm is None:
+            self.max_tag = 2**31 - 1
+        else:
+            self.max_tag = (tag_bound() + 1) // roster.most_slots**2 - 1
+
+    def send(self, transfer: Transfer) -> None:
+        roster, source, dest = self._roster, transfer.endpoint.rank, transfer.peer
+        if self._comm is None or dest in self._letters:
+            self._deliver(dest, _Letter(source, transfer.tag, transfer.array.nbytes, transfer))
+            return
+        if mpi().Is_finalized():
+            raise finalised_error()
+        slots = roster.most_slots
+        tag = (transfer.tag * slots + roster.slot_of(source)) * slots + roster.slot_of(dest)
+        Posted(transfer, post_bytes(self._comm.Isend, transfer.array, roster.process_of[dest], tag))
+
+    def receive(self, transfer: Transfer) -> None:
+        letters = self._letters[transfer.endpoint.rank]
+        for place, letter in enumerate(letters):
+            if transfer.matches(letter.source, letter.tag):
+                del letters[place]
+                _hand_over(letter, transfer)
+                return
+        self._receives[transfer.endpoint.rank].append(transfer)
+        if self._comm is not None:
+            poller.add_prober(self)
+
+    def cancel(self, transfer: Transfer) -> bool:
+        receives = self._receives[transfer.endpoint.rank]
+        if transfer not in receives:
+            return False
+        receives.remove(transfer)
+        return True
+
+    def _deliver(self, dest: int, letter: _Letter) -> None:
+        receives = self._receives[dest]
+        for place, transfer in enumerate(receives):
+            if transfer.matches(letter.source, letter.tag):
+                del receives[place]
+                _hand_over(letter, transfer)
+                return
+        self._letters[dest].append(letter)
+
+    def probe(self) -> bool:
+        assert self._comm is not None
+        MPI, roster = mpi(), self._roster
+        found, status = False, MPI.Status()
+        while any(self._receives.values()):
+            message = self._comm.Improbe(MPI.ANY_SOURCE, MPI.ANY_TAG, status)
+            if not message:
+                return found
+            rest, dest_slot = divmod(status.Get_tag(), roster.most_slots)
+            tag, source_slot = divmod(rest, roster.most_slots)
+            source = roster.members[status.Get_source()][source_slot]
+            self._deliver(roster.local[dest_slot], _Letter(source, tag, size_of(status), message))
+            found = True
+        poller.remove_prober(self)
+        return found
+
+    def finalised(self, error: CommError) -> None:
+        for receives in self._receives.values():
+            while receives:
+                receives.popleft().end(error=finalised_error())
+
+
+def _hand_over(letter: _Letter, receive: Transfer) -> None:
+    source, tag, size, send = letter
+    if not isinstance(send, Transfer):
+        receive_probed(receive, send, source, tag, size)
+    elif receive.array is None and _is_private_bytes(send.array):
+        receive.array = send.array
+        receive.arrived(source, tag, size)
+        send.end()
+    elif receive.array is not None and size > receive.array.nbytes:
+        receive.truncated(size)
+        send.end()
+    else:
+        step(_Handover(letter, receive))
+
+
+def _is_private_bytes(array: Any) -> bool:
+    """Whether it is a pickle, which nothing can change."""
+    return type(array.base) is bytes and array.dtype == staging.BYTE and array.ndim == 1
+
+
+class _Handover(Procedure):
+    label = "copy between ranks"
+
+    def __init__(self, letter: _Letter, receive: Transfer) -> None:
+        self._letter, self._receive = letter, receive
+
+    def steps(self, task: Task[Any]) -> Steps[None]:
+        (source, tag, size, send), receive = self._letter, self._receive
+        try:
+            if receive.array is None:
+                receive.array = np.empty(size, staging.BYTE)
+            target = staging.as_bytes(receive.array)[:size]
+            yield from staging.copy(target, staging.as_bytes(send.array))
+        except Exception as error:
+            receive.end(error=own_copy(error))
+            send.end(error=error)
+        else:
+            receive.arrived(source, tag, size)
+            send.end()
