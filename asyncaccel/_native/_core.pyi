@@ -64,6 +64,21 @@ class Worker:
         and `extent` alive until `reap` has returned it.
         """
 
+@final
+class Function:
+    """A C function of up to 12 word arguments that returns an int status. It runs without the GIL.
+
+    An argument is an int, bytes (their address) or a tuple (the address of an array of its items).
+    `on_failure` is called with any status but 0.
+    """
+
+    def __new__(cls, address: int, on_failure: Callable[[int], object] | None, /) -> Function: ...
+    def call(self, *args: int | bytes | tuple[Any, ...]) -> int:
+        """Give the status."""
+
+    def exchange(self, first: int = 0, /, *args: int | bytes | tuple[Any, ...]) -> int:
+        """Pass `first` by reference, and give what the function left there."""
+
 class TaskFields:
     """The state of a Task. Only `_task/graph.py` and its short cut, express.c, change it."""
 

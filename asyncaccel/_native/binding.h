@@ -19,11 +19,17 @@
 extern struct aa_names { AA_NAMES(AA_OBJECT) } aa_names;
 extern PyObject *aa_zero;
 
+void aa_free_object(void *object);
+
 /* False for one that a forked child inherited. */
 bool aa_is_live_worker(PyObject *worker);
 /* `Worker.submit`; `work` is its last four arguments. */
 PyObject *aa_submit_job(PyObject *worker, PyObject *owner, PyObject *const *after, Py_ssize_t after_count, PyObject *priority,
                         bool essential, PyObject *const *work);
+
+/* ---- function.c ---- */
+
+extern PyType_Spec aa_function_spec;
 
 /* ---- pack.c ---- */
 

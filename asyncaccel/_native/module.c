@@ -9,9 +9,9 @@
 
 struct aa_names aa_names;
 PyObject *aa_zero;
-static PyTypeObject *routine_type, *job_type, *worker_type;
+static PyTypeObject *function_type, *routine_type, *job_type, *worker_type;
 
-static void free_object(void *object) {
+void aa_free_object(void *object) {
     PyTypeObject *type = Py_TYPE((PyObject *)object);
     PyObject_Free(object);
     Py_DECREF((PyObject *)type);
@@ -49,7 +49,7 @@ static PyObject *routine_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 
 static void routine_dealloc(Routine *self) {
     Py_XDECREF(self->keep);
-    free_object(self);
+    aa_free_object(self);
 }
 
 static PyType_Slot routine_slots[] = {{Py_tp_new, routine_new}, {Py_tp_dealloc, routine_dealloc}, {0}};
@@ -88,7 +88,7 @@ static PyMemberDef job_members[] = {
     {"ended", T_LONGLONG, offsetof(Job, job.ended), READONLY, NULL},
     {0},
 };
-static PyType_Slot job_slots[] = {{Py_tp_dealloc, free_object}, {Py_tp_methods, job_methods}, {Py_tp_members, job_members}, {0}};
+static PyType_Slot job_slots[] = {{Py_tp_dealloc, aa_free_object}, {Py_tp_methods, job_methods}, {Py_tp_members, job_members}, {0}};
 static PyType_Spec job_spec = {"asyncaccel._native.Job", sizeof(Job), sizeof(aa_edge),
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, job_slots};
 
@@ -121,7 +121,7 @@ static PyObject *worker_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 
 static void worker_dealloc(Worker *self) {
     if (self->worker) aa_worker_release(self->worker);
-    free_object(self);
+    aa_free_object(self);
 }
 
 static PyObject *worker_set_threads(Worker *self, PyObject *threads) {
@@ -295,7 +295,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     aa_zero = PyLong_FromLong(0);
     PyObject *module = aa_pack_init() < 0 ? NULL : PyModule_Create(&definition);
     if (module && add_type(module, &routine_spec, &routine_type) && add_type(module, &job_spec, &job_type) &&
-        add_type(module, &aa_task_fields_spec, &aa_task_fields_type) &&
+        add_type(module, &aa_task_fields_spec, &aa_task_fields_type) && add_type(module, &aa_function_spec, &function_type) &&
         add_type(module, &worker_spec, &worker_type) && add(module, "COPY", new_routine(aa_copy, NULL, 0, NULL)) &&
         add(module, "AWAIT_HANDLE", new_routine(aa_await_handle, NULL, 0, NULL)) &&
         add(module, "SUCCEEDED", PyLong_FromLong(AA_SUCCEEDED)) && add(module, "NO_THREAD", PyLong_FromLongLong(AA_NO_THREAD)) &&

@@ -82,10 +82,13 @@ class CudaBackend(Backend):
     def caller_work(
         self, lane: DeviceLane | None, keep: object
     ) -> tuple[Sequence[Task[Any]], object]:
-        noticed, tasks = foreign.noticed, []
+        noticed, tasks, current = foreign.noticed, [], self.current_stream()
+        is_plain = keep is None and not (noticed.streams or noticed.unpooled)
+        if is_plain and not foreign.is_busy(self.gpu.context, current):
+            return (), None
         streams, noticed.streams = noticed.streams, []
         unpooled, noticed.unpooled = noticed.unpooled, []
-        for index, stream in {(self.index, self.current_stream()), *streams}:
+        for index, stream in {(self.index, current), *streams}:
             owner: Any = self if index == self.index else cuda_backends()[index]
             is_own = owner is self and stream == getattr(lane, "pointer", None)
             if not is_own and foreign.is_busy(owner.gpu.context, stream):

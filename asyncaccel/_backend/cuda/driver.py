@@ -7,9 +7,10 @@ current stream. The callback threads also need the plain addresses.
 from __future__ import annotations
 
 import ctypes
-from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_uint, c_void_p
 from typing import Any
 
+from ... import _native
 from ..._task.errors import DeviceError
 
 OUT_OF_MEMORY = 2
@@ -61,6 +62,15 @@ def address(name: str) -> int:
     return ctypes.cast(library[name], c_void_p).value or 0
 
 
+def _quick(name: str) -> _native.Function:
+    """For the calls that every task makes, where ctypes would cost more than the driver."""
+
+    def raise_failure(code: int) -> None:
+        raise failure(code, name)
+
+    return _native.Function(address(name), raise_failure)
+
+
 def create(function: Any, *arguments: Any) -> int:
     """Call a function whose first parameter receives a handle, and give the handle."""
     handle = c_void_p()
@@ -71,43 +81,26 @@ def create(function: Any, *arguments: Any) -> int:
 _p = c_void_p
 init = bind("cuInit", c_uint)
 retain_primary_context = bind("cuDevicePrimaryCtxRetain", _p, c_int)
-current_context = bind("cuCtxGetCurrent", _p)
-push_context = bind("cuCtxPushCurrent_v2", _p)
-pop_context = bind("cuCtxPopCurrent_v2", _p)
-exchange_capture_mode = bind("cuThreadExchangeStreamCaptureMode", _p)
 stream_context = bind("cuStreamGetCtx", _p, _p)
 stream_is_capturing = bind("cuStreamIsCapturing", _p, _p)
-query_stream = bind("cuStreamQuery", _p, checked=False)
-stream_wait_event = bind("cuStreamWaitEvent", _p, _p, c_uint)
 create_event = bind("cuEventCreate", _p, c_uint)
-record_event = bind("cuEventRecord", _p, _p)
-wait_for_event = bind("cuEventSynchronize", _p)
 _elapsed_time = bind("cuEventElapsedTime", _p, _p, _p)
 _pointer_attributes = bind("cuPointerGetAttributes", c_uint, _p, _p, _p)
-_launch_kernel = bind("cuLaunchKernel", _p, *[c_uint] * 7, _p, _p, _p)
-copy = bind("cuMemcpyAsync", _p, _p, c_size_t, _p)
-copy_between_devices = bind("cuMemcpyPeerAsync", _p, _p, _p, _p, c_size_t, _p)
-memset = {
-    1: bind("cuMemsetD8Async", _p, ctypes.c_ubyte, c_size_t, _p),
-    2: bind("cuMemsetD16Async", _p, ctypes.c_ushort, c_size_t, _p),
-    4: bind("cuMemsetD32Async", _p, c_uint, c_size_t, _p),
-}
 
+_current_context = _quick("cuCtxGetCurrent").exchange
+_push_context = _quick("cuCtxPushCurrent_v2").call
+leave = _quick("cuCtxPopCurrent_v2").exchange
+exchange_capture_mode = _quick("cuThreadExchangeStreamCaptureMode").exchange
+query_stream = _native.Function(address("cuStreamQuery"), None).call
+stream_wait_event = _quick("cuStreamWaitEvent").call
+record_event = _quick("cuEventRecord").call
+wait_for_event = _quick("cuEventSynchronize").call
+_launch_kernel = _quick("cuLaunchKernel").call
+copy = _quick("cuMemcpyAsync").call
+copy_between_devices = _quick("cuMemcpyPeerAsync").call
+memset = {size: _quick(f"cuMemsetD{8 * size}Async").call for size in (1, 2, 4)}
 
-class _Parameters(ctypes.Structure):
-    """cuLaunchKernel's `extra` list, followed by the size that it points to."""
-
-    _fields_ = (
-        ("buffer_tag", c_size_t),
-        ("buffer", c_char_p),
-        ("size_tag", c_size_t),
-        ("size_address", c_size_t),
-        ("end_tag", c_size_t),
-        ("size", c_size_t),
-    )
-
-
-_SIZE_OFFSET = _Parameters.size.offset
+_END, _BUFFER, _BUFFER_SIZE = range(3)
 _MEMORY_TYPE_AND_DEVICE_POINTER = (c_int * 2)(2, 3)
 
 
@@ -120,10 +113,8 @@ def launch(
     stream: int,
 ) -> None:
     """Launch a kernel whose parameter block is `words`."""
-    extra = _Parameters(1, words, 2, 0, 0, len(words))
-    start = ctypes.addressof(extra)
-    extra.size_address = start + _SIZE_OFFSET
-    _launch_kernel(function, *grid, *block, shared_bytes, stream, None, start if words else None)
+    extra = (_BUFFER, words, _BUFFER_SIZE, (len(words),), _END) if words else 0
+    _launch_kernel(function, *grid, *block, shared_bytes, stream, 0, extra)
 
 
 def seconds_between(first_event: int, second_event: int) -> float:
@@ -142,11 +133,7 @@ def mapped_address(host_address: int) -> int:
 
 def enter(context: int) -> bool:
     """Make `context` current, and say whether `leave` must undo that."""
-    if create(current_context) == context:
+    if _current_context() == context:
         return False
-    push_context(context)
+    _push_context(context)
     return True
-
-
-def leave() -> None:
-    create(pop_context)

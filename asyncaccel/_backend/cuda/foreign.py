@@ -160,11 +160,10 @@ def is_busy(context: int, stream: int) -> bool:
                     "cannot join; end the capture first"
                 )
         # In the default mode, a query would ruin another thread's capture.
-        mode = ctypes.byref(ctypes.c_int(driver.CAPTURE_MODE_RELAXED))
-        driver.exchange_capture_mode(mode)
+        mode = driver.exchange_capture_mode(driver.CAPTURE_MODE_RELAXED)
         status = driver.query_stream(stream)
         driver.exchange_capture_mode(mode)
-        return bool(status == driver.NOT_READY)
+        return status == driver.NOT_READY
     finally:
         if entered:
             driver.leave()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,15 +41,14 @@ class Gpu:
     def current(self, stream: Any = None) -> Iterator[None]:
         """Make this GPU and `stream` current for CuPy and the driver. Never across an await."""
         entered = driver.enter(self.context)
-        mode = ctypes.c_int(driver.CAPTURE_MODE_RELAXED)
         try:
             # Otherwise an allocation or a wait here would ruin another thread's graph capture.
-            driver.exchange_capture_mode(ctypes.byref(mode))
+            mode = driver.exchange_capture_mode(driver.CAPTURE_MODE_RELAXED)
             try:
                 with stream or cupy.cuda.get_current_stream():
                     yield
             finally:
-                driver.exchange_capture_mode(ctypes.byref(mode))
+                driver.exchange_capture_mode(mode)
         finally:
             if entered:
                 driver.leave()

@@ -24,7 +24,7 @@ _MAX_BLOCKS = 1 << 16
 _PLAN = struct.Struct(f"7q{3 * _MAX_AXES}q{_PATTERN_BYTES}s")
 
 #: Takes the stream.
-DriverCall: TypeAlias = Callable[[int], None]
+DriverCall: TypeAlias = Callable[[int], object]
 
 
 class Moves(NamedTuple):
