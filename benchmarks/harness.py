@@ -1,0 +1,81 @@
+"""Interleaved timing, and the rows that come of it."""
+
+import inspect
+import statistics
+import time
+from dataclasses import dataclass
+
+#: Lets the previous contender's threads stop spinning.
+SETTLE_SECONDS = 0.03
+
+
+@dataclass
+class Settings:
+    rounds: int = 15
+    #: Shrinks every size, to check that the benchmarks run. The figures then mean nothing.
+    quick: bool = False
+
+    def size(self, full, quick):
+        return quick if self.quick else full
+
+
+@dataclass
+class Row:
+    work: str
+    peer: str
+    ours: float
+    theirs: float | None
+    ratio: float
+    #: "faster" (theirs / ours, at least the target), "time" (ours / theirs, at most the target),
+    #: "share" (a fraction, at least the target) or "amount" (ours, at most the target).
+    kind: str
+    target: float | None
+    unit: str = "s"
+
+    @property
+    def met(self):
+        if self.target is None:
+            return None
+        at_least = self.kind in ("faster", "share")
+        return self.ratio >= self.target if at_least else self.ratio <= self.target
+
+
+class Timings(dict):
+    """For each contender, its seconds in each round."""
+
+    def row(self, work, peer, *, ours="ours", faster=None, within=None, share=None):
+        """Compares by the median of the rounds' own ratios, which cancels slow drift."""
+        pairs = list(zip(self[ours], self[peer], strict=True))
+        slowdown = statistics.median(mine / other for mine, other in pairs)
+        kind = "faster" if faster else "share" if share else "time"
+        ratio = slowdown if kind == "time" else 1 / slowdown
+        medians = (statistics.median(self[name]) for name in (ours, peer))
+        return Row(work, peer, *medians, ratio, kind, faster or share or within)
+
+
+async def race(settings, contenders, per=1, between=None):
+    """Times each function in turn, round after round, after one round to warm up.
+
+    A function that returns a float has timed itself. Times are divided by `per`.
+    """
+    timings = Timings({name: [] for name in contenders})
+    order = list(contenders)
+    for number in range(settings.rounds + 1):
+        for name in order:
+            time.sleep(settings.size(SETTLE_SECONDS, 0))
+            if between:
+                between()
+            began = time.perf_counter()
+            outcome = contenders[name]()
+            if inspect.isawaitable(outcome):
+                outcome = await outcome
+            seconds = outcome if type(outcome) is float else time.perf_counter() - began
+            if number:
+                timings[name].append(seconds / per)
+        order.append(order.pop(0))
+    return timings
+
+
+def check(condition, what):
+    if not condition:
+        raise AssertionError(f"wrong result in the benchmark: {what}")

@@ -1,0 +1,155 @@
+"""Parallel loops on the CPU, beside C with OpenMP and Numba's `prange`."""
+
+import ctypes
+import math
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numba
+import numpy as np
+import scipy.sparse
+
+import asyncaccel as aa
+
+from .harness import check, race
+from .overhead import axpy
+
+C = "C with OpenMP"
+PRANGE = "Numba prange"
+
+
+@aa.kernel
+def dot(i, x, y):
+    return x[i] * y[i]
+
+
+@aa.kernel
+def stencil(index, u, v):
+    i, j = index
+    v[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+
+
+@aa.kernel
+def spmv(i, starts, columns, values, x, y):
+    total = 0.0
+    for k in range(starts[i], starts[i + 1]):
+        total += values[k] * x[columns[k]]
+    y[i] = total
+
+
+parallel = numba.njit(parallel=True, fastmath={"reassoc", "contract"}, cache=True)
+
+
+@parallel
+def prange_axpy(a, x, y):
+    for i in numba.prange(len(x)):
+        y[i] += a * x[i]
+
+
+@parallel
+def prange_dot(x, y, out):
+    total = 0.0
+    for i in numba.prange(len(x)):
+        total += x[i] * y[i]
+    out[0] = total
+
+
+@parallel
+def prange_stencil(u, v):
+    for i in numba.prange(1, len(u) - 1):
+        for j in range(1, len(u) - 1):
+            v[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+
+
+@parallel
+def prange_spmv(starts, columns, values, x, y):
+    for i in numba.prange(len(y)):
+        total = 0.0
+        for k in range(np.uint32(starts[i]), np.uint32(starts[i + 1])):
+            total += values[k] * x[np.uint32(columns[k])]
+        y[i] = total
+
+
+class Loop(NamedTuple):
+    name: str
+    submit: Callable
+    prange: Callable
+    size: int
+    #: As the peers take them; the last is the output.
+    args: tuple
+    expected: np.ndarray
+
+
+def loops(queue, n):
+    x, y = np.random.default_rng(0).random((2, n))
+    z, out = np.zeros(n), np.zeros(1)
+    yield Loop("axpy", lambda: queue.launch(axpy, n, 2.0, x, z), prange_axpy, n, (2.0, x, z), 2 * x)
+    reduce = lambda: queue.launch_reduce(dot, n, x, y, out=out)  # noqa: E731
+    yield Loop("dot", reduce, prange_dot, n, (x, y, out), np.sum(x * y))
+
+    side = math.isqrt(n)
+    u, v = x[: side**2].reshape(side, side), np.zeros((side, side))
+    inner = (range(1, side - 1),) * 2
+    mean = np.pad((u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) / 4, 1)
+    sweep = lambda: queue.launch(stencil, inner, u, v)  # noqa: E731
+    yield Loop("stencil", sweep, prange_stencil, side, (u, v), mean)
+
+    bands = {"offsets": [-side, -1, 0, 1, side], "shape": (n, n), "format": "csr"}
+    a = scipy.sparse.diags_array([-1.0, -1.0, 4.0, -1.0, -1.0], **bands)
+    csr = (a.indptr, a.indices, a.data, x, z)
+    yield Loop("spmv", lambda: queue.launch(spmv, n, *csr), prange_spmv, n, csr, a @ x)
+
+
+def compile_peers():
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "loops.so")
+        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", library], check=True)
+        return ctypes.CDLL(library)
+
+
+def contenders_for(loop, library, times):
+    c_args = [
+        ctypes.c_double(arg) if isinstance(arg, float) else ctypes.c_void_p(arg.ctypes.data)
+        for arg in loop.args
+    ]
+    counts = ctypes.c_int64(times), ctypes.c_int64(loop.size)
+
+    def ours():
+        return [loop.submit() for _ in range(times)][-1]
+
+    def prange():
+        for _ in range(times):
+            loop.prange(*loop.args)
+
+    return {"ours": ours, C: lambda: library[loop.name](*counts, *c_args), PRANGE: prange}
+
+
+async def check_results(loop, library):
+    for name, run in contenders_for(loop, library, 1).items():
+        loop.args[-1][...] = 0
+        if isinstance(task := run(), aa.Task):
+            await task
+        check(np.allclose(loop.args[-1], loop.expected), f"{loop.name} by {name}")
+
+
+async def rows(settings):
+    library = compile_peers()
+    async with aa.Queue("cpu") as queue:
+        for power in settings.size((4, 6, 7), (4,)):
+            for loop in loops(queue, 10**power):
+                await check_results(loop, library)
+                times = settings.size(max(5, 5 * 10 ** (7 - power)), 2)
+                contenders = contenders_for(loop, library, times)
+                work, target = f"{loop.name}, 10^{power}", 1.3 if loop.name == "stencil" else 1.15
+                if power == 4:
+                    with queue.record() as graph:
+                        loop.submit()
+                    contenders["ours"] = lambda graph=graph, times=times: queue.replay(graph, times)
+                    work, target = f"{work}, replayed", 1.5
+                timings = await race(settings, contenders, times)
+                yield timings.row(work, C, within=target)
+                yield timings.row(work, PRANGE, within=1.2 if work == "axpy, 10^7" else None)

@@ -1,0 +1,188 @@
+"""What a task costs on the CPU backend, beside the standard library and Dask."""
+
+import asyncio
+import gc
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import dask.threaded
+import numpy as np
+
+import asyncaccel as aa
+
+from .harness import Row, check, race
+
+
+@aa.kernel
+def empty(i):
+    pass
+
+
+@aa.kernel
+def axpy(i, a, x, y):
+    y[i] += a * x[i]
+
+
+@aa.kernel
+def churn(i, x, steps):
+    value = x[i]
+    for _ in range(steps):
+        value = value * 0.999999 + 1e-6
+    x[i] = value
+
+
+@aa.kernel
+def wait_for(i, flag):
+    while aa.atomic_add(flag, 0, 0) == 0:
+        pass
+
+
+def nothing(*args):
+    pass
+
+
+async def awaiting(settings, queue):
+    def one_by_one(submit, count, idle):
+        async def run():
+            total = 0.0
+            for _ in range(count if idle else 1):
+                if idle:
+                    await asyncio.sleep(idle)
+                began = time.perf_counter()
+                for _ in range(1 if idle else count):
+                    await submit()
+                total += time.perf_counter() - began
+            return total
+
+        return run
+
+    for work, count, idle, target in [
+        ("Await an empty kernel", settings.size(2000, 5), 0, 12),
+        ("The same after 1 ms idle", settings.size(100, 2), 0.001, 2),
+    ]:
+        contenders = {
+            "ours": one_by_one(lambda: queue.launch(empty, 1), count, idle),
+            "asyncio.to_thread": one_by_one(lambda: asyncio.to_thread(nothing), count, idle),
+        }
+        timings = await race(settings, contenders, count)
+        yield timings.row(work, "asyncio.to_thread", faster=target)
+
+
+async def pipelining(settings, queue):
+    count = settings.size(5000, 5)
+    x, y = np.ones(1), np.zeros(1)
+
+    async def ours():
+        y[0] = 0
+        for _ in range(count):
+            last = queue.launch(axpy, 1, 2.0, x, y)
+        await last
+        check(y[0] == 2 * count, "pipelined launches")
+
+    def futures():
+        for _ in range(count):
+            last = pool.submit(nothing, 2.0, x, y)
+        last.result()
+
+    def with_dask():
+        chain = {("t", k): (nothing, ("t", k - 1) if k else None, x, y) for k in range(count)}
+        dask.threaded.get(chain, ("t", count - 1), pool=pool)
+
+    with ThreadPoolExecutor(1) as pool:
+        contenders = {"ours": ours, "concurrent.futures": futures, "Dask, threaded": with_dask}
+        timings = await race(settings, contenders, count)
+    yield timings.row("Pipelined launch, 3 arguments", "concurrent.futures", faster=8)
+    yield timings.row("Pipelined launch, 3 arguments", "Dask, threaded", faster=30)
+
+
+async def gathering(settings, queue):
+    count, loop = settings.size(1000, 5), asyncio.get_running_loop()
+
+    def launches():
+        return [queue.launch(empty, 1) for _ in range(count)]
+
+    with ThreadPoolExecutor(1) as pool:
+        contenders = {
+            "ours": lambda: asyncio.gather(*launches()),
+            "all_of": lambda: aa.all_of(launches()),
+            "run_in_executor": lambda: asyncio.gather(
+                *[loop.run_in_executor(pool, nothing) for _ in range(count)]
+            ),
+        }
+        timings = await race(settings, contenders, count)
+    yield timings.row("asyncio.gather of 1,000 launches", "run_in_executor", faster=4)
+    yield timings.row("all_of 1,000 launches", "run_in_executor", ours="all_of", faster=15)
+
+
+async def under_a_busy_loop(settings, queue):
+    x, count = np.ones(1), settings.size(2000, 5)
+    probe = [queue.launch(churn, 1, x, 10**6, timed=True) for _ in range(3)]
+    await probe[-1]
+    steps = int(10**6 * 100e-6 / min(task.elapsed for task in probe))
+
+    async def run(busy):
+        start = queue.marker(timed=True)
+        for _ in range(count):
+            queue.launch(churn, 1, x, steps)
+        end = queue.marker(timed=True)
+        while busy and not end.done():
+            slice_ends = time.perf_counter() + 0.001
+            while time.perf_counter() < slice_ends:
+                pass
+            await asyncio.sleep(0)
+        await end
+        return aa.elapsed(start, end)
+
+    async def profiled():
+        with aa.profile():
+            return await run(False)
+
+    contenders = {"ours": lambda: run(True), "an idle loop": lambda: run(False), "on": profiled}
+    timings = await race(settings, contenders, count)
+    yield timings.row("100 µs kernels under a busy loop", "an idle loop", share=0.95)
+    timings["no profile"] = timings["an idle loop"]
+    yield timings.row("100 µs kernels in a profile", "no profile", ours="on", within=1.05)
+
+
+async def opening(settings, queue):
+    count = settings.size(300, 3)
+
+    def queues():
+        for _ in range(count):
+            aa.Queue("cpu").close()
+
+    def threads():
+        for _ in range(count):
+            thread = threading.Thread(target=nothing)
+            thread.start()
+            thread.join()
+
+    timings = await race(settings, {"ours": queues, "a thread": threads}, count)
+    yield timings.row("Open and close a Queue", "a thread", within=1)
+
+
+async def memory(settings, queue):
+    count, flag = settings.size(10**6, 1000), np.ones(1, np.int32)
+    await aa.all_of([queue.launch(wait_for, 1, flag), queue.launch(empty, 1)])
+    flag[0] = 0
+    queue.launch(wait_for, 1, flag)
+    gc.collect()
+    tracemalloc.start()
+    for _ in range(count):
+        last = queue.launch(empty, 1)
+    pending = tracemalloc.get_traced_memory()[0] / count
+    flag[0] = 1
+    await last
+    left = tracemalloc.get_traced_memory()[0] / count
+    tracemalloc.stop()
+    yield Row("Memory a task, 10^6 pending", "", pending, None, pending, "amount", 500, "bytes")
+    yield Row("The same after they end", "", left, None, left, "amount", 1, "bytes")
+
+
+async def rows(settings):
+    async with aa.Queue("cpu") as queue:
+        for part in (awaiting, pipelining, gathering, under_a_busy_loop, opening, memory):
+            async for row in part(settings, queue):
+                yield row
