@@ -6,6 +6,7 @@ at once, and it can be awaited or given to others as `after=`.
 
 from ._backend import Device, Grid, MemoryInfo, device, devices, symbol
 from ._comm import ANY_SOURCE, ANY_TAG, Comm, MinMaxSum, Status, run, wrap_request
+from ._comm.halo import Halo
 from ._insight import settings as _settings
 from ._insight.events import TaskEvent, TaskStats
 from ._insight.pending import pending
@@ -57,6 +58,7 @@ __all__ = [
     "Error",
     "Faces",
     "Grid",
+    "Halo",
     "Indices",
     "MemoryInfo",
     "MinMaxSum",

@@ -1,0 +1,288 @@
+"""The public face of a halo."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from types import TracebackType
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..._backend import Array
+from ..._kernel import SUM, Indices, Op
+from ..._queue import BaseQueue
+from ..._task import Operation, Task
+from ..._task.errors import ClosedError
+from ..channel import Channel
+from ..comm import Comm
+from ..endpoint import Endpoint, Options
+from . import checks, planning
+from .blocks import Block
+from .building import Build
+from .operations import Accumulate, Exchange
+from .packing import Packing
+from .plan import NO_SIDE, Plan, Route
+
+#: How many combinations of shapes and dtypes keep their buffers.
+_MAX_PACKINGS = 64
+
+
+class Halo:
+    """Keeps *ghosts*, a rank's copies of rows that other ranks own, up to date.
+
+    Build one with `from_ghosts`, `from_lists` or `grid`, which are collectives. Its operations
+    involve only neighbours, and match in the order of their submission, for each Halo and
+    neighbour. All take `queue=`, `detached=`, `after=`, `name=`, `timed=` and `keep=`, and keep
+    their arrays alive until they end. None can be cancelled, because neighbours count on it.
+    """
+
+    def __init__(self, channel: Channel, plan: Plan, block: Block | None = None) -> None:
+        if not isinstance(channel, Channel):
+            raise TypeError("await Halo.from_ghosts, Halo.from_lists or Halo.grid to get a Halo")
+        self._channel, self._plan, self._grid_block = channel, plan, block
+        self._exchange = Route("exchange", plan.shared, plan.ghosts, plan)
+        self._accumulate = Route("accumulate", plan.ghosts, plan.shared, plan, combines=True)
+        self._halves: dict[str, Route] = {}
+        self._packings: dict[tuple[Any, ...], Packing] = {}
+        self._is_closed = False
+
+    @classmethod
+    def from_ghosts(
+        cls,
+        comm: Comm,
+        n_owned: int,
+        ghost_ids: ArrayLike,
+        *,
+        owned_ids: ArrayLike | None = None,
+        **options: Unpack[Options],
+    ) -> Task[Self]:
+        """A halo for local arrays that hold the `n_owned` rows, then the ghosts in the given order.
+
+        The ranks own consecutive global ids from 0, in rank order, unless `owned_ids` gives the id
+        of each owned row. If an id has no owner, or two, every rank raises `ValueError`.
+        """
+        endpoint = _endpoint_of(comm)
+        talk = planning.from_ghosts(comm.rank, n_owned, ghost_ids, owned_ids)
+        return endpoint.submit(Build(endpoint, "Halo.from_ghosts", talk, cls), (), options)
+
+    @classmethod
+    def from_lists(
+        cls,
+        comm: Comm,
+        send: Mapping[int, ArrayLike],
+        recv: Mapping[int, ArrayLike],
+        **options: Unpack[Options],
+    ) -> Task[Self]:
+        """A halo that sends the local rows `send[rank]` to each rank, and gets `recv[rank]`.
+
+        If two ranks' lists for each other differ in length, every rank raises `ValueError`.
+        """
+        endpoint = _endpoint_of(comm)
+        talk = planning.from_lists(comm.rank, comm.size, send, recv)
+        return endpoint.submit(Build(endpoint, "Halo.from_lists", talk, cls), (), options)
+
+    @classmethod
+    def grid(
+        cls,
+        comm: Comm,
+        global_shape: int | Sequence[int],
+        width: int | Sequence[int] = 1,
+        periodic: bool | Sequence[bool] = False,
+        *,
+        dims: Sequence[int] | None = None,
+        corners: bool = False,
+        **options: Unpack[Options],
+    ) -> Task[Self]:
+        """A halo for an N-D grid, split into near-square blocks with `width` ghosts on each side.
+
+        `dims` is the number of blocks along each axis, where 0 leaves the choice open. `corners`
+        also fills the ghosts that lie diagonally from a block. Ghosts beyond an edge that is not
+        `periodic` are left alone. If a block is thinner than `width`, every rank raises
+        `ValueError`.
+        """
+        endpoint = _endpoint_of(comm)
+        talk = planning.grid(comm.rank, comm.size, global_shape, width, periodic, dims, corners)
+        build = Build(endpoint, "Halo.grid", talk, lambda channel, parts: cls(channel, *parts))
+        return endpoint.submit(build, (), options)
+
+    def exchange(
+        self, *arrays: Array, out: Array | Sequence[Array] | None = None, **options: Unpack[Options]
+    ) -> Task[Any]:
+        """Copy owned rows into the neighbours' ghosts, in one message for each neighbour.
+
+        Trailing axes are the block size, and the arrays may differ in it and in dtype. With `out`,
+        an array for each of `arrays`, the ghosts go there instead, and the Task gives `out`. It is
+        shaped like a local array; after `from_ghosts` it may also hold just the ghosts.
+        """
+        route = self._exchange
+        sources = targets = checks.as_arrays(arrays, route.label)
+        if out is not None:
+            targets = checks.as_outs(out, len(sources))
+            if self._plan.n_owned and targets[0].shape[:1] == (len(route.target),):
+                route = self._exchange_to_compact
+        packing = self._packing(route, sources, targets)
+        return self._submit(
+            Exchange(self._channel, packing, sources, targets, out), sources, options, out is None
+        )
+
+    def accumulate(self, *arrays: Array, op: Op = SUM, **options: Unpack[Options]) -> Task[None]:
+        """Combine the ghosts into the rows that they are copies of, and leave the ghosts alone.
+
+        An owner's value comes first, and then the ghosts in rank order, so the bits are the same
+        in every run and on every device.
+        """
+        local = checks.as_arrays(arrays, "accumulate")
+        checks.check_op(op, local)
+        packing = self._packing(self._accumulate, local, local)
+        return self._submit(Accumulate(self._channel, packing, local, op), local, options, True)
+
+    def recv_lower(self, *arrays: Array, **options: Unpack[Options]) -> Task[None]:
+        """Fill the ghosts that lower ranks own, from their `send_upper`."""
+        return self._half("recv_lower", arrays, options)
+
+    def send_upper(self, *arrays: Array, **options: Unpack[Options]) -> Task[None]:
+        """Send owned rows to the `recv_lower` of higher ranks."""
+        return self._half("send_upper", arrays, options)
+
+    def recv_upper(self, *arrays: Array, **options: Unpack[Options]) -> Task[None]:
+        """Fill the ghosts that higher ranks own, from their `send_lower`."""
+        return self._half("recv_upper", arrays, options)
+
+    def send_lower(self, *arrays: Array, **options: Unpack[Options]) -> Task[None]:
+        """Send owned rows to the `recv_upper` of lower ranks."""
+        return self._half("send_lower", arrays, options)
+
+    def _half(self, label: str, arrays: Sequence[Array], options: Options) -> Task[None]:
+        if label not in self._halves:
+            plan, here = self._plan, self._channel.endpoint.rank
+            wanted = here.__gt__ if label.endswith("lower") else here.__lt__
+            if label.startswith("send"):
+                sides = plan.shared.only(wanted), NO_SIDE
+            else:
+                sides = NO_SIDE, plan.ghosts.only(wanted)
+            self._halves[label] = Route(label, *sides, plan, is_half=True)
+        local = checks.as_arrays(arrays, label)
+        packing = self._packing(self._halves[label], local, local)
+        return self._submit(Exchange(self._channel, packing, local, local), local, options, False)
+
+    @cached_property
+    def _exchange_to_compact(self) -> Route:
+        plan = self._plan
+        ghosts = plan.ghosts.shifted(-(plan.n_owned or 0))
+        return Route("exchange", plan.shared, ghosts, plan, is_apart=True)
+
+    def _packing(self, route: Route, sources: list[Array], targets: list[Array]) -> Packing:
+        if self._is_closed:
+            raise ClosedError(f"cannot {route.label}: the Halo is closed; build a new one")
+        if len(route.target):
+            checks.check_writable(targets)
+        arrays = sources if targets is sources else sources + targets
+        key = (route, len(sources), *map(_form, arrays))
+        packing = self._packings.get(key)
+        if packing is None:
+            checks.check_fit(route, sources, targets)
+            if len(self._packings) >= _MAX_PACKINGS:
+                self._packings = {}
+            packing = Packing(route, sources, targets, self._channel.takes_device)
+            self._packings[key] = packing
+        return packing
+
+    def _submit(
+        self, operation: Operation, arrays: list[Array], options: Options, may_idle: bool
+    ) -> Task[Any]:
+        if may_idle and not self.neighbours and options.get("after") is None:
+            queue = options.get("queue")
+            if isinstance(queue, BaseQueue):
+                # With nobody to wait for, the queue's work need not return to Python here.
+                options = {**options, "name": options.get("name") or operation.label}
+                operation = queue._backend.marker()
+        return self._channel.endpoint.submit(operation, arrays, options)
+
+    def close(self) -> None:
+        """Refuse new operations, and free the buffers as the pending ones end. May be repeated.
+
+        It neither waits nor involves other ranks.
+        """
+        self._is_closed, self._packings = True, {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    @cached_property
+    def neighbours(self) -> tuple[int, ...]:
+        """The ranks that this one sends to or receives from, which may include itself."""
+        return tuple(sorted({*self._plan.shared.spans, *self._plan.ghosts.spans}))
+
+    @property
+    def _block(self) -> Block:
+        if self._grid_block is None:
+            raise AttributeError("only a Halo from Halo.grid has a block with a shape and a place")
+        return self._grid_block
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """A grid's number of blocks along each axis."""
+        return self._block.split.dims
+
+    @property
+    def coords(self) -> tuple[int, ...]:
+        """The place of this rank's block among them. Ranks count through the places in C order."""
+        return self._block.coords
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """The shape of this rank's block with its ghosts."""
+        return self._block.local_shape
+
+    @property
+    def owned(self) -> tuple[slice, ...]:
+        """The block without its ghosts, as slices of a local array."""
+        return self._block.owned
+
+    @property
+    def global_slices(self) -> tuple[slice, ...]:
+        """The same cells, as slices of the whole grid."""
+        return self._block.global_slices
+
+    @property
+    def interior(self) -> tuple[slice, ...] | slice:
+        """The extent of the owned cells that have no ghost within `width`.
+
+        Like `boundary`, it gives a kernel local indices: tuples, or ints if the grid has one axis.
+        """
+        inner = self._block.inner
+        return inner if len(inner) > 1 else inner[0]
+
+    @property
+    def boundary(self) -> Indices:
+        """The extent of the other owned cells."""
+        return self._block.boundary
+
+    def __repr__(self) -> str:
+        rank, count = self._channel.endpoint.rank, len(self._plan.ghosts)
+        state = "closed" if self._is_closed else f"{count} ghosts, neighbours {self.neighbours}"
+        return f"<Halo on rank {rank}: {state}>"
+
+
+def _form(array: Array) -> tuple[Any, ...]:
+    gpu = None if isinstance(array, np.ndarray) else array.data.device_id
+    return array.shape, array.strides, array.dtype, gpu
+
+
+def _endpoint_of(comm: Comm) -> Endpoint:
+    if not isinstance(comm, Comm):
+        raise TypeError(
+            f"a Halo is built on an asyncaccel Comm, not {type(comm).__name__}; "
+            "wrap an mpi4py communicator with aa.Comm(...)"
+        )
+    return comm._endpoint

@@ -1,0 +1,146 @@
+"""The operations that move a halo's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._backend import Array
+from ..._kernel import EXACT_SUM, Op, exact
+from ..._task import Steps, Task, graph
+from ..._task.errors import CommError
+from .. import staging
+from ..channel import Channel
+from ..operation import Communication
+from ..transport.transfer import Transfer
+from .packing import Buffers, Packing
+from .plan import Route
+
+#: Limbs are 71 times the size of their numbers, so only this many are expanded at a time.
+_EXACT_CHUNK = 1 << 14
+#: Picking, combining and putting back takes this many times as long as a plain copy.
+_COMBINING_COST = 8
+
+
+class Exchange(Communication):
+    """Sends rows of `sources` along a route, into `targets`."""
+
+    cancellable = False
+
+    def __init__(
+        self,
+        channel: Channel,
+        packing: Packing,
+        sources: Sequence[Array],
+        targets: Sequence[Array],
+        result: Any = None,
+    ) -> None:
+        self.endpoint, self._channel, self._packing = channel.endpoint, channel, packing
+        self._sources, self._targets, self._result = sources, targets, result
+        self.is_message = packing.route.is_half
+        # The pack kernel then reaches the GPU ahead of the kernel that it is to overlap.
+        self.on_lane = packing.packs_on_gpu
+        self.prerequisites = packing.prerequisites
+
+    @property
+    def label(self) -> str:
+        return self._packing.route.label
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        sent, written = self._packing.route.covers
+        return (
+            [array[box] for array in self._sources for box in sent],
+            [array[box] for array in self._targets for box in written],
+        )
+
+    def bytes_moved(self, task: Task[Any]) -> int:
+        return self._packing.bytes
+
+    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
+        channel, route = self._channel, self._packing.route
+        receives = [channel.receive(task, rank) for rank in route.target.spans]
+        return receives + [channel.send(task, rank) for rank in route.source.spans]
+
+    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+        packing = self._packing
+        buffers = packing.take_buffers()
+        after = tuple(graph.issued_predecessors(task)) if self.on_lane else ()
+        yield from packing.pack(self._sources, buffers, after)
+        messages = packing.incoming(self._targets, buffers)
+        messages = messages + packing.outgoing(self._sources, buffers)
+        for transfer, message in zip(claims, messages, strict=True):
+            transfer.begin(message)
+        for transfer in claims:
+            try:
+                status = yield from transfer.outcome()
+            except CommError as error:
+                if self.endpoint.culprit is task:
+                    error.add_note(self._advice(transfer))
+                raise
+            if status is not None and status.count != transfer.array.size:
+                raise CommError(
+                    f"{self.label} expected {transfer.array.nbytes:,} bytes and got "
+                    f"{status.count * transfer.array.itemsize:,}; {self._advice(transfer)}"
+                )
+        yield from self._combine(buffers)
+        yield from packing.unpack(self._targets, buffers)
+        packing.give_back(buffers)  # not after a failure, when MPI may still be using them
+        return self._result
+
+    def _combine(self, buffers: Buffers) -> Steps[None]:
+        yield from ()
+
+    def _advice(self, transfer: Transfer) -> str:
+        return (
+            f"ranks {self.endpoint.rank} and {transfer.peer} must submit a Halo's operations in "
+            "the same order, with the same dtypes and block shapes"
+        )
+
+    def waits_for(self, task: Task[Any]) -> str:
+        pending: list[Any] = [c for c in self.endpoint.claims.get(task, ()) if not c.ended]
+        needs = [
+            f"rank {each.peer} to take its rows" if each.is_send else f"rows from rank {each.peer}"
+            for each in pending
+        ]
+        return ", ".join(needs) or "a local copy"
+
+
+class Accumulate(Exchange):
+    """Combines on the host, so that every op and dtype gives the same bits on every device."""
+
+    def __init__(self, channel: Channel, packing: Packing, arrays: Sequence[Array], op: Op) -> None:
+        super().__init__(channel, packing, arrays, arrays)
+        self._op = op
+
+    def _combine(self, buffers: Buffers) -> Steps[None]:
+        op, packing = self._op, self._packing
+        is_quick = isinstance(op.combine, np.ufunc) and op is not EXACT_SUM
+        cost = packing.bytes * _COMBINING_COST if is_quick else inf
+        for totals, terms in zip(buffers.totals.fields, buffers.inbox.fields, strict=True):
+            yield from staging.compute(cost, _merge, op, packing.route, totals, terms)
+
+
+def _merge(op: Op, route: Route, totals: NDArray[Any], terms: NDArray[Any]) -> None:
+    if op is EXACT_SUM:
+        _merge_exactly(route, totals, terms)
+        return
+    for rows, places in route.merges:
+        totals[rows] = op.combine_arrays(totals[rows], terms[places])
+
+
+def _merge_exactly(route: Route, totals: NDArray[Any], terms: NDArray[Any]) -> None:
+    if totals.dtype.kind == "c":
+        _merge_exactly(route, totals.real, terms.real)
+        _merge_exactly(route, totals.imag, terms.imag)
+        return
+    count = max(1, _EXACT_CHUNK // max(1, totals[0].size))
+    for start in range(0, len(totals), count):
+        limbs = exact.to_limbs(totals[start : start + count])
+        for rows, places in route.merges:
+            part = slice(*np.searchsorted(rows, (start, start + count)))
+            limbs[rows[part] - start] += exact.to_limbs(terms[places[part]])
+        totals[start : start + count] = exact.from_limbs(limbs, totals.dtype)
