@@ -40,7 +40,11 @@ class Task(_native.TaskFields, Generic[T_co]):
     the waiting, not the work.
     """
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "_noticed", "_number")
+
+    # Unset until `_insight` gives the task an age, or a place in a profile.
+    _noticed: float
+    _number: int
 
     def __await__(self) -> Generator[Any, None, T_co]:
         if not ends_this_turn(self):
