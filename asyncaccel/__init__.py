@@ -11,6 +11,7 @@ from ._insight import settings as _settings
 from ._insight.events import TaskEvent, TaskStats
 from ._insight.pending import pending
 from ._insight.profile import Profile, profile
+from ._insight.races import check_races
 from ._kernel import (
     EXACT_SUM,
     MAX,
@@ -27,7 +28,7 @@ from ._kernel import (
     kernel,
     local_array,
 )
-from ._queue import Queue, Statistics
+from ._queue import Queue, Scheduler, Statistics, read, write
 from ._task import Task, all_of, elapsed
 from ._task.errors import (
     ClosedError,
@@ -66,6 +67,7 @@ __all__ = [
     "Profile",
     "Queue",
     "RaceError",
+    "Scheduler",
     "Statistics",
     "Status",
     "Task",
@@ -76,6 +78,7 @@ __all__ = [
     "atomic_add",
     "atomic_max",
     "atomic_min",
+    "check_races",
     "device",
     "devices",
     "elapsed",
@@ -84,9 +87,11 @@ __all__ = [
     "local_array",
     "pending",
     "profile",
+    "read",
     "run",
     "symbol",
     "wrap_request",
+    "write",
 ]
 
 _settings.apply()

@@ -23,6 +23,7 @@ __all__ = ["held"]
 class _Gate(Signal):
     label = "held"
     external = True
+    precedes_all = True
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._task.declared import Declared
+
 #: A `numpy.ndarray` or a `cupy.ndarray`.
 Array: TypeAlias = Any
 
@@ -31,6 +33,8 @@ def as_array(value: Any, role: str = "the argument") -> Array:
         if value.dtype.hasobject:
             raise TypeError(f"{role} has dtype {value.dtype}, which holds Python objects")
         return value
+    if type(value) is Declared:  # whoever takes an array this way knows how it is used
+        return as_array(value.array, role)
     if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES:
         return np.from_dlpack(value)
     if not is_array(value):

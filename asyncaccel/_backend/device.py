@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from .._kernel import Kernel, Op
 from .._task import Lane, Operation, Task
 from .arrays import Array
+from .spread import Spread
 
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
@@ -76,6 +77,10 @@ class Backend(ABC):
     def open_lane(
         self, priority: int = 0, *, threads: int | None = None, stream: Any = None
     ) -> DeviceLane: ...
+
+    @abstractmethod
+    def open_spread(self, width: int | None, threads: int | None) -> Spread:
+        """Lanes that run up to `width` tasks at once."""
 
     def caller_work(
         self, lane: DeviceLane | None, keep: object

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._kernel import SUM, Kernel
+from .._kernel.access import Access
 from .._kernel.cuda import MAX_BLOCK
 from .._kernel.extents import LIMIT, Irregular, regular
 from .._kernel.frozen import rebuild_tuple
 from .._kernel.recipe import Ops, Outcome, Recipe, listed
 from .._kernel.signature import READ_ONLY, parse, unsupported_dtype
 from .._task import Operation, Preparation, Procedure, Steps, Task, arrays_in
+from .._task.declared import Declared, operands_in, split_operands
 from .._task.errors import CompileError
 from .arrays import as_array, is_array
 
@@ -46,16 +48,26 @@ class Placed(NamedTuple):
     arrays: object
 
 
+class _Variant(Preparation[Any]):
+    """A kernel's code for one target and one set of argument types."""
+
+    def __init__(self, target: Target, recipe: Recipe, leading: tuple[Any, ...]) -> None:
+        self.access = Access(recipe.body, recipe.arguments, leading)
+        super().__init__(partial(target.build, recipe, leading))
+
+
 class KernelWork(Operation):
     """A launch or a reduction. Its code, and its extent's plan, may still be in the making."""
 
     __slots__ = ()
     #: For the subclasses to declare, as they have another base with slots.
-    SLOTS = ("_args", "_code", "_kernel", "_out", "_plan", "prerequisites")
+    SLOTS = ("_args", "_code", "_declared", "_kernel", "_out", "_plan", "prerequisites")
 
     _kernel: Kernel
     _args: tuple[Any, ...]
-    _code: Preparation[Any]
+    #: The arguments as given; set only if some had to be converted, as `read` and `write` are.
+    _declared: tuple[Any, ...]
+    _code: _Variant
     _plan: Preparation[Placed] | None
     #: The user's `out`, and the same as an array.
     _out: tuple[Any, Any] | None
@@ -81,6 +93,7 @@ class KernelWork(Operation):
         try:
             signature, words = _native.pack(args, target.describe)
         except LookupError:
+            self._declared = args
             args, signature, words = _pack_foreign(args, target)
 
         self._out, out_words = None, b""
@@ -141,7 +154,12 @@ class KernelWork(Operation):
         return self.outcome.parts(totals) if partial else self.outcome.values(totals)
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        return (), list(arrays_in(self._args if self._out is None else (*self._args, self._out[1])))
+        operands = operands_in(self._args)
+        if declared := getattr(self, "_declared", None):
+            pairs = zip(operands_in(declared), operands, strict=True)
+            operands = [given if type(given) is Declared else array for given, array in pairs]
+        reads, writes = split_operands(operands, self._code.access.written)
+        return reads, writes if self._out is None else [*writes, self._out[1]]
 
 
 class WarmUp(Procedure):
@@ -244,6 +262,8 @@ def _pack_foreign(
 
 
 def _converted(value: Any) -> Any:
+    if type(value) is Declared:
+        value = value.array
     if isinstance(value, tuple):
         return rebuild_tuple(value, [_converted(item) for item in value])
     try:
@@ -272,7 +292,7 @@ def _start_compiling(target: Target, kernel: Kernel, key: Any, out: Any) -> Prep
     recipe = Recipe(kernel.py_func, signature, ops)
     if out is not None:
         _check_out(parse(leading)[0], out.size, ops)
-    code = kernel.variants[key] = Preparation(partial(target.build, recipe, leading))
+    code = kernel.variants[key] = _Variant(target, recipe, leading)
     return code
 
 

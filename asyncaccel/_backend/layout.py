@@ -7,8 +7,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import _native
+
+#: Bounds NumPy's search for a common byte. Slices of one array take a few steps.
+_MAX_WORK = 100_000
+_MAX_RUNS = 64
 
 
 class View(NamedTuple):
@@ -38,6 +43,16 @@ class View(NamedTuple):
         (low, high), (other_low, other_high) = self.bounds(), other.bounds()
         return max(low, other_low) < min(high, other_high)
 
+    def overlaps(self, other: View) -> bool:
+        """Whether they have a byte in common; True if that is too hard to tell."""
+        if not self.may_overlap(other):
+            return False
+        arrays = (np.asarray(_Addresses(view)) for view in (self, other))
+        try:
+            return bool(np.shares_memory(*arrays, max_work=_MAX_WORK))
+        except np.exceptions.TooHardError:
+            return True
+
     def transposed(self, axes: list[int]) -> View:
         shape, strides = (tuple(each[a] for a in axes) for each in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
@@ -64,14 +79,22 @@ class _Addresses:
 
 def share_elements(first: Any, second: Any) -> bool:
     """Whether two arrays, on any devices, have a byte in common; True if too hard to tell."""
-    views = View.of(first), View.of(second)
-    if not views[0].may_overlap(views[1]):
-        return False
-    one, other = (np.asarray(_Addresses(view)) for view in views)
-    try:
-        return bool(np.shares_memory(one, other, max_work=10_000))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+    return View.of(first).overlaps(View.of(second))
+
+
+def row_runs(array: Any, rows: NDArray[np.integer[Any]]) -> list[Any]:
+    """Views that cover the given rows of `array`, which are not negative.
+
+    They are exact unless that would take very many; then the shortest gaps are included.
+    """
+    rows = np.unique(rows)
+    gaps = np.diff(rows)
+    if len(gaps) > 1 and gaps.min() == gaps.max():
+        return [array[int(rows[0]) : int(rows[-1]) + 1 : int(gaps[0])]]
+    breaks = np.flatnonzero(gaps > 1)
+    breaks = np.sort(breaks[np.argsort(-gaps[breaks].astype(np.int64))[: _MAX_RUNS - 1]])
+    firsts, lasts = np.r_[rows[:1], rows[breaks + 1]], np.r_[rows[breaks], rows[-1:]]
+    return [array[int(first) : int(last) + 1] for first, last in zip(firsts, lasts, strict=True)]
 
 
 class Axis(NamedTuple):

@@ -1,6 +1,8 @@
 """Queues: where users submit work."""
 
 from .base import BaseQueue, Statistics
+from .declare import read, write
 from .queue import Queue
+from .scheduler import Scheduler
 
-__all__ = ["BaseQueue", "Queue", "Statistics"]
+__all__ = ["BaseQueue", "Queue", "Scheduler", "Statistics", "read", "write"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, NamedTuple, Self
@@ -12,10 +13,14 @@ from typing import Any, NamedTuple, Self
 from .._backend import Device, DeviceLane
 from .._task import After, Group, Operation, Task, dependencies, drain, graph, process
 from .._task.errors import ClosedError, Error
+from .._task.graph import observers
 from .._task.loops import attach_running_loop
 from .._task.progress import block_on, progress
+from .orders import Order
 
 _numbers = itertools.count(1)
+#: Called whenever a queue is opened.
+on_open: list[Callable[[], None]] = []
 
 
 class Statistics(NamedTuple):
@@ -43,10 +48,18 @@ class BaseQueue(ABC):
         #: The task that last kept a blocking queue from blocking.
         self._obstacle: Task[Any] | None = None
         attach_running_loop()
+        for notify in on_open:
+            notify()
 
     @abstractmethod
-    def _place(self, task: Task[Any], detached: bool) -> tuple[Task[Any], ...]:
-        """Put a new task into this queue's order, and give the tasks that it must follow."""
+    def _place(
+        self, task: Task[Any], detached: bool, after: tuple[Task[Any], ...]
+    ) -> tuple[Task[Any], ...]:
+        """Put a new task into this queue's order, and give what it must follow besides `after`."""
+
+    @abstractmethod
+    def _new_order(self) -> Order[Any]:
+        """The rule that `_place` follows, for whoever needs it apart from running tasks."""
 
     @property
     def device(self) -> Device:
@@ -62,13 +75,22 @@ class BaseQueue(ABC):
     def idle(self) -> bool:
         """Whether all its work, detached work included, has ended."""
         progress()
-        return not self._group.unfinished
+        with graph.lock:
+            return self._notice_if_idle()
+
+    def _notice_if_idle(self) -> bool:
+        if self._group.unfinished:
+            return False
+        for observer in observers:
+            observer.found_idle(self._group)
+        return True
 
     def statistics(self) -> Statistics:
         """How many tasks were `submitted`, are `pending` or `held`, and have `failed`."""
         progress()
         group = self._group
         with graph.lock:
+            self._notice_if_idle()
             held = sum(task._state == graph.HELD for task in group.unfinished)
             return Statistics(group.submitted, len(group.unfinished), held, group.failed)
 
@@ -96,9 +118,11 @@ class BaseQueue(ABC):
             earlier = (*earlier, *foreign)
         task: Task[Any] = Task(operation, self._group, self._lane, name, timed, keep, essential)
         with graph.lock:
-            if self._closed:
+            if self._closed or observers:
                 self._check_usable()
-            graph.submit(task, self._place(task, detached), earlier)
+                for observer in observers:
+                    observer.proposing(task, self, detached, earlier)
+            graph.submit(task, self._place(task, detached, earlier), earlier)
             graph.advance_ready()
         graph.flush()
         if self._blocking:
@@ -117,6 +141,7 @@ class BaseQueue(ABC):
                     return
         self._obstacle = None
         block_on(task)
+        task.done()  # observers must hear that the program knows
 
     def drain(
         self,
@@ -189,7 +214,8 @@ class BaseQueue(ABC):
             self.close()
         elif self._generation == process.generation:
             with suppress(Error):  # a coroutine is running on this thread's loop, and must go on
-                block_on(self._unwind(error))
+                block_on(closing := self._unwind(error))
+                closing.done()  # observers must hear that the program knows
 
     async def __aenter__(self) -> Self:
         attach_running_loop()

@@ -13,6 +13,7 @@ from .._backend.layout import share_elements
 from .._backend.select import device_of_stream
 from .._task import Operation, Task, graph
 from .memory import MemoryMethods
+from .orders import InSequence, Order
 from .work import WorkMethods
 
 _MAX_THREADS = 1024
@@ -69,7 +70,12 @@ class Queue(MemoryMethods, WorkMethods):
             raise AttributeError(f"{self!r} has no CUDA stream")
         return self.native.__cuda_stream__
 
-    def _place(self, task: Task[Any], detached: bool) -> tuple[Task[Any], ...]:
+    def _new_order(self) -> Order[Any]:
+        return InSequence()
+
+    def _place(
+        self, task: Task[Any], detached: bool, after: tuple[Task[Any], ...]
+    ) -> tuple[Task[Any], ...]:
         group = self._group
         tail = group.tail
         if task._operation.is_message:

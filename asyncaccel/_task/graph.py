@@ -88,8 +88,9 @@ def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any]
     global _submissions
     if closed:
         raise ClosedError(closed)
-    for observer in observers:
-        observer.submitting(task, order, after)
+    if observers:
+        for observer in observers:
+            observer.submitting(task, order, after)
     _submissions += 1
     group, operation = task._group, task._operation
     if not group.unfinished:
@@ -311,8 +312,10 @@ def _settle(task: Task[Any]) -> None:
     for observer in observers:
         observer.settling(task)
     task._state = SETTLED
-    if task._followers:
-        _ready.extend(task._followers)
+    if followers := task._followers:
+        if task._job is None and len(followers) > 1:  # the first to be issued starts at once
+            followers = sorted(followers, key=lambda later: later._group.priority_of(later))
+        _ready.extend(followers)
     group = task._group
     group.retire(task)
     if not group.unfinished:
@@ -353,7 +356,12 @@ def give_up(
     doom(in_place + at_once, failure, error)
     for task in at_once:
         task._operation.dropped(task)
-        _settle(task)
+        if task._state == SUSPENDED and task._predecessors[0]._lane is not None:
+            # Its step may be running on its arrays, so it keeps its place until that has settled.
+            task._state, task._ordered, task._cursor = HELD, 1, 0
+            _ready.append(task)
+        else:
+            _settle(task)
 
 
 def ancestors(task: Task[Any]) -> Iterator[Task[Any]]:
@@ -374,8 +382,8 @@ def add_waiter(task: Task[Any], wake: Callable[[], object]) -> bool:
         if task._resolved:
             return False
         if task._waiters is None:
-            task._waiters = []
-        task._waiters.append(wake)
+            task._waiters = {}
+        task._waiters[wake] = None
         if task._job is not None:
             task._job.want()
         return True
@@ -384,7 +392,7 @@ def add_waiter(task: Task[Any], wake: Callable[[], object]) -> bool:
 def remove_waiter(task: Task[Any], wake: Callable[[], object], *, cancelled: bool) -> None:
     with transaction:
         if task._waiters:
-            task._waiters.remove(wake)
+            del task._waiters[wake]
             needed = task._waiters or any(not later._resolved for later in task._followers or ())
             if cancelled and not needed:
                 task._operation.unwanted(task)

@@ -6,11 +6,13 @@ import asyncio
 import contextvars
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from . import graph
+from .declared import operands_in, split_operands, undeclared
 from .errors import ClosedError, Error, TaskCancelled
 from .loops import call_on_loop, running_loop
 from .operation import Operation
@@ -21,11 +23,7 @@ from .threads import host_threads
 
 def arrays_in(values: Sequence[Any]) -> Iterator[Any]:
     """The arrays among `values`, in tuples and lists too."""
-    for value in values:
-        if isinstance(value, tuple | list):
-            yield from arrays_in(value)
-        elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
-            yield value
+    return map(undeclared, operands_in(values))
 
 
 class HostCall(Operation):
@@ -42,10 +40,10 @@ class HostCall(Operation):
         return str(getattr(function, "__name__", type(function).__name__))
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        return (), list(arrays_in(self.args))
+        return split_operands(operands_in(self.args))
 
     def arguments(self) -> list[Any]:
-        return [arg._value if isinstance(arg, Task) else arg for arg in self.args]
+        return [arg._value if isinstance(arg, Task) else undeclared(arg) for arg in self.args]
 
     def start(self, task: Task[Any]) -> None:
         host_threads.run(partial(_run_on_this_thread, task))
@@ -71,6 +69,13 @@ class HostCall(Operation):
 
 
 _running = threading.local()
+#: The `async def` host task that the current code is part of. Weak, as contexts get copied.
+_awaiting: contextvars.ContextVar[Callable[[], Task[Any] | None]] = contextvars.ContextVar("task")
+
+
+def calling_task() -> Task[Any] | None:
+    """The host task whose function is calling, if there is one."""
+    return getattr(_running, "task", None) or _awaiting.get(lambda: None)()
 
 
 def _run_on_this_thread(task: Task[Any]) -> None:
@@ -139,6 +144,7 @@ class _AsyncioCall(_LoopCall):
 
 async def _await_call(task: Task[Any]) -> Any:
     operation: Any = task._operation
+    _awaiting.set(weakref.ref(task))
     return await operation.function(*operation.arguments())
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from . import graph, process
@@ -30,6 +30,9 @@ class _AllOf(Operation):
 
     def __init__(self, tasks: list[Task[Any]]) -> None:
         self.tasks = tasks
+
+    def joins(self) -> Sequence[Task[Any]]:
+        return self.tasks
 
     def start(self, task: Task[Any]) -> None:
         for item in (*self.tasks, *task._predecessors):
@@ -76,6 +79,9 @@ class _Drain(Operation):
         self.group = group
         self.report = report
         self.then = then
+
+    def joins(self) -> Sequence[Group]:
+        return (self.group,)
 
     def start(self, task: Task[Any]) -> None:
         if self.then is not None:

@@ -40,6 +40,9 @@ class Operation(ABC):
     is_copy: ClassVar[bool] = False
     #: It may be submitted again for each pass of a recorded graph.
     replayable: bool = True
+    #: On a Scheduler it follows all earlier work, or precedes all later work, whatever they touch.
+    follows_all: ClassVar[bool] = False
+    precedes_all: ClassVar[bool] = False
     #: Internal tasks that must end first, such as a compile. They never fail.
     prerequisites: tuple[Task[Any], ...] = ()
 
@@ -58,6 +61,10 @@ class Operation(ABC):
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         """The arrays that it reads, and those that it may write."""
         return (), ()
+
+    def joins(self) -> Sequence[Task[Any] | Group]:
+        """The tasks, or whole groups, that it stands for, even those that have ended."""
+        return ()
 
     def bytes_moved(self, task: Task[Any]) -> int:
         """How much a task that has just ended copied, sent or received."""
@@ -109,16 +116,24 @@ class Lane(ABC):
 class Observer:
     """Watches every task, internal steps too, while it is in `graph.observers`."""
 
+    def proposing(
+        self, task: Task[Any], queue: Any, detached: bool, after: tuple[Task[Any], ...]
+    ) -> None:
+        """Called with the lock held, before a queue places a task. An exception refuses it."""
+
     def submitting(
         self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]
     ) -> None:
-        """Called with the lock held, before anything changes. An exception refuses the task."""
+        """Called with the lock held, before the graph changes. It may refuse a task of no queue."""
 
     def settling(self, task: Task[Any]) -> None:
         """Called with the lock held, while the task still has its operation."""
 
     def found_done(self, task: Task[Any]) -> None:
         """Called, without the lock, whenever the program learns that the task has ended."""
+
+    def found_idle(self, group: Group) -> None:
+        """Called whenever the program learns that all of a queue's tasks have ended."""
 
 
 class Group(Report):
@@ -136,6 +151,10 @@ class Group(Report):
         self.failed = 0
         #: The tasks that the next one follows, in a group that keeps an order.
         self.tail: tuple[Task[Any], ...] = ()
+
+    def priority_of(self, task: Task[Any]) -> int:
+        """Of the tasks that the host releases together, those with a lower one are issued first."""
+        return 0
 
     def retire(self, task: Task[Any]) -> None:
         del self.unfinished[task]

@@ -21,6 +21,7 @@ from ..placement import default_threads
 from . import copies
 from . import launch as kernels
 from .lane import CpuLane
+from .spread import CpuSpread
 
 #: Filling less than this at once is quicker than submitting a task.
 _FILL_AT_ONCE_BYTES = 1 << 17
@@ -49,6 +50,10 @@ class CpuBackend(Backend):
         if stream is not None:
             raise TypeError("a CPU queue cannot adopt a stream; ask for a CUDA device")
         return CpuLane(self, priority, threads or default_threads())
+
+    def open_spread(self, width: int | None, threads: int | None) -> CpuSpread:
+        # Never a width of 1 unasked: a short task must be able to pass a long one.
+        return CpuSpread(self, width or max(2, default_threads()), threads or default_threads())
 
     def memory_info(self) -> MemoryInfo:
         page = os.sysconf("SC_PAGE_SIZE")

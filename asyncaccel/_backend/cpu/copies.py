@@ -23,6 +23,7 @@ class Marker(CpuOperation):
     __slots__ = ()
 
     label = "marker"
+    follows_all = precedes_all = True
 
     def __init__(self) -> None:
         self.routine, self.words, self.extent, self.grain = None, b"", 0, 0

@@ -22,6 +22,7 @@ from . import copies, foreign, launch, native_kernels, staging
 from .calls import StreamCall
 from .gpu import Gpu
 from .lane import CudaLane, Marker
+from .spread import DEFAULT_WIDTH, CudaSpread
 from .strided import plan_copy, plan_fill
 
 _MARKER = Marker()
@@ -71,10 +72,17 @@ class CudaBackend(Backend):
         if self.gpu.fault:
             raise self.gpu.fault_error()
         if stream is None:
-            return CudaLane(self, self.gpu, max(-8, min(0, priority)))
+            return CudaLane(self, self.gpu, self.stream_priority(priority))
         if (owner := foreign.device_of_stream(stream)) not in (None, self.index):
             raise TypeError(f"the stream belongs to cuda:{owner}, not to cuda:{self.index}")
         return CudaLane(self, self.gpu, priority, foreign.as_stream(stream))
+
+    def stream_priority(self, priority: int) -> int:
+        """CUDA has no priority below its default, and only a few above."""
+        return max(-8, min(0, priority))
+
+    def open_spread(self, width: int | None, threads: int | None) -> CudaSpread:
+        return CudaSpread(self, width or DEFAULT_WIDTH)
 
     def current_stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self.index).ptr)

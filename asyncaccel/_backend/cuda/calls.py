@@ -32,6 +32,7 @@ class StreamCall(HostCall):
             return
         with lane.gpu.current():
             task._handle = lane.begin(task)
+        task._handle.position = lane.issued
         super().start(task)
 
     def call(self, task: Task[Any]) -> Any:
@@ -49,4 +50,5 @@ class StreamCall(HostCall):
     def returned(self, task: Task[Any], value: Any, error: BaseException | None) -> None:
         flight: Flight = task._handle
         flight.source, flight.error = _Returned(value), flight.error or error
+        flight.was_overtaken = flight.position != task._lane.issued
         task._lane.watch(task, flight)

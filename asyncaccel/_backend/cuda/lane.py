@@ -47,6 +47,7 @@ class CudaOperation(Operation):
 
 class Marker(CudaOperation):
     label = "marker"
+    follows_all = precedes_all = True
     calls = 0
 
     def enqueue(self, stream: int) -> None:
@@ -56,17 +57,10 @@ class Marker(CudaOperation):
 class Flight:
     """What a task has on a stream."""
 
-    __slots__ = (
-        "after",
-        "calls",
-        "error",
-        "event",
-        "position",
-        "room",
-        "source",
-        "start_event",
-        "words",
-    )
+    #: The other lanes that wait for its event already.
+    awaited_by: tuple[CudaLane, ...] = ()
+    #: A host thread recorded its event, perhaps before those of tasks with a lower `position`.
+    was_overtaken = False
 
     def __init__(self, event: int) -> None:
         self.event = event
@@ -133,6 +127,11 @@ class CudaLane(DeviceLane):
     def idle(self) -> bool:
         return not self._flights
 
+    @property
+    def issued(self) -> int:
+        """The `position` of its latest task."""
+        return self._issued
+
     def close(self) -> None:
         stream, self._stream = self._stream, None
         if stream is not None and not self._adopted:
@@ -177,14 +176,19 @@ class CudaLane(DeviceLane):
             raise gpu.fault_error()
         try:
             flight = Flight(gpu.take_event(task._timed))
-            latest: dict[CudaLane, Flight] = {}
+            latest: dict[object, Flight] = {}
             for earlier in task._predecessors:
                 if earlier._job is not None:
                     flight.after.append(earlier._job)
-                    lane, other = earlier._lane, earlier._handle
-                    if lane is not self and other.position >= latest.get(lane, other).position:
-                        latest[lane] = other
+                    if earlier._lane is not self:
+                        other = earlier._handle
+                        key = other if other.was_overtaken else earlier._lane
+                        if other.position >= latest.get(key, other).position:
+                            latest[key] = other
             for other in latest.values():
+                if self in other.awaited_by:
+                    continue
+                other.awaited_by += (self,)
                 driver.stream_wait_event(self.pointer, other.event, 0)
                 flight.calls += 1
             if task._timed:

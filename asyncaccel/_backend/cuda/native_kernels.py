@@ -13,8 +13,10 @@ import cupy
 import numpy as np
 
 from ... import _native
+from ..._kernel.access_source import const_pointers
 from ..._kernel.cuda import native_ptx
-from ..._task import Preparation, arrays_in
+from ..._task import Preparation
+from ..._task.declared import Declared, operands_in, split_operands, undeclared
 from ..._task.errors import CompileError, Error
 from ..arrays import as_array, is_array
 from ..grid import Grid, grid_for
@@ -49,7 +51,7 @@ class _NativeLaunch(CudaOperation):
             grid,
             shared_bytes,
         )
-        self.args = _adopted(args)
+        self._given, self.args = args, _adopted(args)
         key = (backend, kernel, self.read_arguments())
         if key not in _prepared or _prepared[key].error:
             if len(_prepared) >= _MAX_REMEMBERED:
@@ -79,7 +81,16 @@ class _NativeLaunch(CudaOperation):
             raise CompileError(f"kernel {self.label!r} does not compile:\n{error}") from error
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        return (), list(arrays_in(self.args))
+        operands, written = [], []
+        for given, arg, is_const in zip(self._given, self.args, self.only_reads(), strict=True):
+            found = operands_in((given if type(given) is Declared or not is_array(arg) else arg,))
+            operands += found
+            written += [not is_const] * len(found)
+        return split_operands(operands, written)
+
+    def only_reads(self) -> Sequence[bool]:
+        """For each argument, whether the kernel is known not to write it."""
+        return [False] * len(self.args)
 
     def enqueue(self, stream: int) -> None:
         prepared = self.prepared.get()
@@ -121,18 +132,11 @@ class _RawLaunch(_NativeLaunch):
     def prepare(self) -> Any:
         return self.kernel.kernel, parameters_of(self.kernel)
 
-    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        if self._words is None:
-            return super().accesses()
-        pairs = list(zip(self.args, self.prepared.get()[1], strict=True))
-        return (
-            [
-                arg
-                for arg, parameter in pairs
-                if parameter.is_pointer and parameter.is_const and arg is not None
-            ],
-            [arg for arg, parameter in pairs if is_array(arg) and not parameter.is_const],
-        )
+    def only_reads(self) -> Sequence[bool]:
+        known = self.prepared.value[1] if self.prepared.value else ()
+        if len(known) == len(self.args) and all(each.is_pointer is not None for each in known):
+            return [each.is_const for each in known]
+        return const_pointers(self.kernel.code or "", self.kernel.name, len(self.args))
 
     def enqueue(self, stream: int) -> None:
         if self._words is None:  # the kernel was not compiled yet at the call
@@ -198,7 +202,7 @@ class _JitLaunch(_NativeLaunch):
 
 
 def _adopted(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(as_array(arg) if is_array(arg) else arg for arg in args)
+    return tuple(as_array(arg) if is_array(arg) else arg for arg in undeclared(args))
 
 
 def _kind_of(kernel: Any) -> Callable[..., _NativeLaunch]:

@@ -1,0 +1,118 @@
+"""The race checker's record of a task, and whether one task follows another."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._queue.regions import Layout, Region, owner_of, region_of
+from .._task import Task
+from .._task.task import source_line
+
+_serials = itertools.count()
+
+
+class Use(NamedTuple):
+    """One array of a task. It does not keep the array alive."""
+
+    region: Region
+    writes: bool
+    dtype: object
+    owner: Callable[[], Any]
+
+    def conflicts_with(self, other: Use) -> bool:
+        if not (self.writes or other.writes) or 0 in self.region[1] or 0 in other.region[1]:
+            return False
+        return Layout(self.region).overlaps(Layout(other.region))
+
+
+def uses_of(reads: Sequence[Any], writes: Sequence[Any]) -> list[Use]:
+    return [
+        Use(region_of(array), is_written, getattr(array, "dtype", None), owner_of(array))
+        for is_written, arrays in ((True, writes), (False, reads))
+        for array in arrays
+    ]
+
+
+class _Chain:
+    """Tasks that each follow the one before, so that comparing two of them takes no search."""
+
+    __slots__ = ("__weakref__", "last", "shortcuts")
+
+    def __init__(self) -> None:
+        self.last = -1
+        #: For another chain, (since, until): from the serial `since` on, this one's tasks follow
+        #: the other's up to `until`. These are what searches have found.
+        self.shortcuts: weakref.WeakKeyDictionary[_Chain, tuple[int, int]] | None = None
+
+
+class Node:
+    __slots__ = (
+        "_chain",
+        "_code",
+        "_offset",
+        "earlier",
+        "forgetters",
+        "group",
+        "has_ended",
+        "is_detached",
+        "is_retired",
+        "name",
+        "serial",
+        "task",
+        "uses",
+    )
+
+    def __init__(self, task: Task[Any], earlier: list[Node], uses: list[Use]) -> None:
+        self.task = weakref.ref(task)
+        self.name, self.group = task.name, task._group.description
+        self._code, self._offset = task._code, task._offset
+        self.serial = next(_serials)
+        self.earlier, self.uses = earlier, uses
+        self.has_ended = self.is_detached = self.is_retired = False
+        #: To be called when it is retired.
+        self.forgetters: list[Callable[[Node], object]] = []
+        open_chains = (node._chain for node in earlier if node._chain.last == node.serial)
+        self._chain: _Chain = next(open_chains, None) or _Chain()
+        self._chain.last = self.serial
+
+    @property
+    def origin(self) -> str:
+        return "an unknown line" if self._code is None else source_line(self._code, self._offset)
+
+    def retire(self) -> None:
+        """From now on it precedes everything."""
+        for forget in self.forgetters:
+            forget(self)
+        self.is_retired = True
+        self.earlier, self.uses, self.forgetters = [], [], []
+
+    def follows(self, other: Node) -> bool:
+        """Whether it is `other`, or is ordered after it."""
+        stack, visited = [self], {self}
+        while stack:
+            node = stack.pop()
+            reached = node._reach_on(other._chain)
+            if reached >= other.serial:
+                if node is not self:
+                    self._note_reach(other._chain, reached)
+                return True
+            for before in node.earlier:
+                if before.serial >= other.serial and before not in visited:
+                    visited.add(before)
+                    stack.append(before)
+        return False
+
+    def _reach_on(self, chain: _Chain) -> int:
+        """A serial up to which this is known to follow the tasks of `chain`."""
+        if chain is self._chain:
+            return self.serial
+        since, until = (self._chain.shortcuts or {}).get(chain, (0, -1))
+        return until if since <= self.serial else -1
+
+    def _note_reach(self, chain: _Chain, until: int) -> None:
+        if self._chain.shortcuts is None:
+            self._chain.shortcuts = weakref.WeakKeyDictionary()
+        self._chain.shortcuts[chain] = (self.serial, until)

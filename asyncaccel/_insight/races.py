@@ -1,0 +1,191 @@
+"""Finding conflicting tasks that nothing orders.
+
+The verdict depends only on what the program does, never on timing. Queues forget finished tasks,
+so the checker keeps its own copy of each one's order, and lets go of a task only when the program
+has learnt that it ended.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .._queue import BaseQueue, base
+from .._queue.conflicts import Conflicts, Footprint, footprint
+from .._queue.orders import Order
+from .._task import Group, Observer, Task, graph, process
+from .._task.errors import RaceError
+from .._task.host import calling_task
+from .race_history import Node, Use, uses_of
+from .race_report import explain
+
+
+class _Books:
+    """What the checker knows of one queue or communicator."""
+
+    def __init__(self) -> None:
+        self.order: Order[Node] | None = None
+        #: What the next `drain` follows.
+        self.undrained: dict[Node, None] = {}
+
+
+class RaceChecker(Observer):
+    def __init__(self) -> None:
+        self._nodes: WeakKeyDictionary[Task[Any], Node] = WeakKeyDictionary()
+        self._books: WeakKeyDictionary[Group, _Books] = WeakKeyDictionary()
+        self._conflicts: Conflicts[Node] = Conflicts()
+
+    def proposing(
+        self, task: Task[Any], queue: BaseQueue, detached: bool, after: tuple[Task[Any], ...]
+    ) -> None:
+        books, operation = self._books_of(task._group), task._operation
+        order = books.order = books.order or queue._new_order()
+        reads, writes = operation.accesses()
+        touched = footprint(reads, writes)
+        earlier = [*order.earlier(operation, touched), *self._nodes_of(after)]
+        node = self._admit(task, earlier, uses_of(reads, writes), touched)
+        node.is_detached = detached
+        if not detached:
+            order.add(node, operation, touched, task._essential)
+            node.forgetters.append(order.forget)
+
+    def submitting(
+        self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]
+    ) -> None:
+        if task._group.internal or task in self._nodes:
+            return  # a step acts for the task that it is part of
+        earlier = self._nodes_of((*order, *after))
+        drained: list[_Books] = []
+        for joined in task._operation.joins():
+            if isinstance(joined, Group):
+                drained.append(self._books_of(joined))
+                earlier += drained[-1].undrained
+            else:
+                earlier += self._nodes_of((joined,))
+        reads, writes = task._operation.accesses()
+        node = self._admit(task, earlier, uses_of(reads, writes), footprint(reads, writes))
+        for books in drained:
+            books.undrained.clear()
+            _list_in(books.undrained, node)
+
+    def settling(self, task: Task[Any]) -> None:
+        if node := self._nodes.get(task):
+            node.has_ended = True
+            if task.cancelled():
+                self._conflicts.forget(node)
+
+    def found_done(self, task: Task[Any]) -> None:
+        with graph.lock:
+            self._retire(self._nodes_of((task,)))
+
+    def found_idle(self, group: Group) -> None:
+        with graph.lock:
+            self._retire(self._books_of(group).undrained)
+
+    def _books_of(self, group: Group) -> _Books:
+        return self._books.get(group) or self._books.setdefault(group, _Books())
+
+    def _nodes_of(self, tasks: Iterable[Task[Any]]) -> list[Node]:
+        return [node for task in tasks if (node := self._nodes.get(task))]
+
+    def _admit(
+        self, task: Task[Any], earlier: list[Node], uses: list[Use], touched: Footprint
+    ) -> Node:
+        """Raise, having changed nothing, or else take the task on."""
+        if (caller := calling_task()) is not None:
+            earlier += self._nodes_of((caller,))
+        earlier = [node for node in dict.fromkeys(earlier) if not node.is_retired]
+        for rival in sorted(self._conflicts.earlier(touched), key=lambda node: -node.serial):
+            if not any(node.follows(rival) for node in earlier):
+                self._check_unordered(rival, task, uses)
+        node = self._nodes[task] = Node(task, earlier, uses)
+        if touched:
+            self._conflicts.add(node, touched)
+        if not task._operation.tolerant:
+            _list_in(self._books_of(task._group).undrained, node)
+        return node
+
+    def _check_unordered(self, rival: Node, task: Task[Any], uses: list[Use]) -> None:
+        if (other := rival.task()) is not None and other.cancelled():
+            return
+        for theirs in rival.uses:
+            for ours in uses:
+                # If the memory's owner is gone, a new array merely has the old one's address.
+                if theirs.owner() is not None and theirs.conflicts_with(ours):
+                    raise RaceError(explain(rival, theirs, task, ours))
+
+    def _retire(self, found: Iterable[Node]) -> None:
+        """Forget tasks that are known to be over, and the tasks before them."""
+        stack = list(found)
+        for node in stack:
+            self._conflicts.forget(node)
+        # A skipped task has its outcome while the work before it may still be running.
+        visited = set(stack)
+        while stack:
+            node = stack.pop()
+            fresh = [each for each in node.earlier if not each.is_retired and each not in visited]
+            visited.update(fresh)
+            stack += fresh
+            if node.has_ended:
+                self._conflicts.forget(node)
+                node.retire()
+
+
+def _list_in(nodes: dict[Node, None], node: Node) -> None:
+    nodes[node] = None
+    node.forgetters.append(lambda retired: nodes.pop(retired, None))
+
+
+_checker: RaceChecker | None = None
+#: The open `check_races` blocks, and the environment variable while it is set.
+_reasons: set[object] = set()
+
+
+def _set_reason(reason: object, holds: bool) -> None:
+    global _checker
+    with graph.lock:
+        _reasons.add(reason) if holds else _reasons.discard(reason)
+        if _reasons and _checker is None:
+            _checker = RaceChecker()
+            graph.observers.insert(0, _checker)  # so that no other hears of a refused task
+        elif _checker is not None and not _reasons:
+            graph.observers.remove(_checker)
+            _checker = None
+
+
+@contextmanager
+def check_races() -> Iterator[None]:
+    """Raise `RaceError` at the submission of a task that races with an earlier one.
+
+    Two tasks race if they touch the same element, one may write it, and neither follows the other
+    by queue order or `after=`. A task that the program has awaited or found done, itself or through
+    a dependant, precedes all that is submitted later. The refused task leaves no trace.
+
+    It covers the tasks that any thread submits during the block. `ASYNCACCEL_CHECK=1` turns it on
+    for a whole program.
+    """
+    block = object()
+    _set_reason(block, True)
+    try:
+        yield
+    finally:
+        _set_reason(block, False)
+
+
+def _follow_environment() -> None:
+    is_set = os.environ.get("ASYNCACCEL_CHECK", "") not in ("", "0")
+    if is_set != ("environment" in _reasons):
+        _set_reason("environment", is_set)
+
+
+def _start_afresh() -> None:
+    if _checker is not None:
+        RaceChecker.__init__(_checker)
+
+
+_follow_environment()
+base.on_open.append(_follow_environment)
+process.after_fork.append(_start_afresh)
