@@ -98,7 +98,7 @@ class TaskFields:
     _ordered: int  # so many predecessors come from a queue's order, the rest from `after=`
     _cursor: int  # the predecessors before it no longer hold this task back
     _followers: list[Task[Any]] | tuple[Task[Any]] | None
-    _waiters: list[Callable[[], object]] | None
+    _waiters: dict[Callable[[], object], None] | None
     _job: Any
     _handle: Any  # the operation's or lane's own state for this run
     _times: tuple[float, float] | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -114,7 +115,8 @@ def block_on(task: Task[Any], timeout: float | None = None) -> None:
     if task._resolved or spin_on(task, now + SPIN_SECONDS):
         return
     _refuse_deadlock(task, forever=timeout is None)
-    if not graph.add_waiter(task, _native.ring):
+    wake = partial(_native.ring)  # each waiter needs an object of its own
+    if not graph.add_waiter(task, wake):
         return
     blocked.add(threading.get_ident())
     try:
@@ -129,7 +131,7 @@ def block_on(task: Task[Any], timeout: float | None = None) -> None:
             rest(rings, min(left, _LONGEST_DOZE))
     finally:
         blocked.discard(threading.get_ident())
-        graph.remove_waiter(task, _native.ring, cancelled=False)
+        graph.remove_waiter(task, wake, cancelled=False)
 
 
 def _refuse_deadlock(task: Task[Any], forever: bool) -> None:
