@@ -1,0 +1,1 @@
+"""Looking into a program: profiles, unfinished tasks, races, and the pytest plugin."""

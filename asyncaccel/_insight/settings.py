@@ -1,0 +1,84 @@
+"""The diagnostics that environment variables turn on for a whole program."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+
+from .._task import graph, process
+from .._task.failure import log
+from .._task.stand_in import stand_in
+from . import trace
+from .nvtx_ranges import NvtxRanges
+from .pending import AgeKeeper
+from .profile import MAX_EVENTS
+from .recorder import Recorder, process_rank
+from .watchdog import Watchdog
+
+
+def apply() -> None:
+    """Called once, on import."""
+    _keep_ages()
+    process.after_fork.append(_keep_ages)
+    if path := os.environ.get("ASYNCACCEL_PROFILE"):
+        _profile_until_exit(os.path.abspath(path))
+    if setting := os.environ.get("ASYNCACCEL_WATCHDOG"):
+        _watch(setting)
+    if _wants_nvtx():
+        graph.observers.append(NvtxRanges())
+
+
+def _keep_ages() -> None:
+    stand_in.checks[AgeKeeper()] = None
+
+
+def _profile_until_exit(path: str) -> None:
+    if not os.access(os.path.dirname(path), os.W_OK) or os.path.isdir(path):
+        raise ValueError(
+            f"ASYNCACCEL_PROFILE is {path!r}, which cannot be written; "
+            "name a file in a directory that exists"
+        )
+    began, recorder = time.time(), Recorder(MAX_EVENTS)
+
+    @atexit.register
+    def save() -> None:
+        recorder.stop()
+        try:
+            trace.add_to(path, recorder.events(), began, time.time())
+        except OSError as error:
+            log.error("cannot write the profile that ASYNCACCEL_PROFILE asks for: %s", error)
+
+    # A forked child would write its parent's tasks a second time.
+    process.after_fork.extend([recorder.detach, partial(atexit.unregister, save)])
+
+
+def _watch(setting: str) -> None:
+    try:
+        seconds = float(setting)
+    except ValueError:
+        seconds = -1.0
+    if not seconds >= 0:
+        raise ValueError(f"ASYNCACCEL_WATCHDOG is {setting!r}; set it to seconds, or to 0 for off")
+    if seconds:
+        watchdog = Watchdog(seconds, lambda report: graph.after_unlock(partial(_print, report)))
+        watchdog.start()
+        process.after_fork.append(watchdog.start)
+
+
+def _print(report: str) -> None:
+    with suppress(OSError, ValueError):  # stderr may be closed
+        # One write, so that the reports of several processes do not mingle.
+        sys.stderr.write(f"asyncaccel, process {process_rank()}: {report}\n")
+        sys.stderr.flush()
+
+
+def _wants_nvtx() -> bool:
+    if setting := os.environ.get("ASYNCACCEL_NVTX"):
+        return setting != "0"
+    # Nsight's tools set this variable in the programs that they trace.
+    return "NVTX_INJECTION64_PATH" in os.environ and find_spec("nvtx") is not None
