@@ -144,8 +144,11 @@ def reap(owners: list[Any], /) -> None:
     Tasks from `launch` are mostly finished here instead. Needs the graph's lock.
     """
 
-def spin(job: Job | None, rings: int, seconds: float, /) -> None:
-    """Yield the core and the GIL until `job` (or any) ends, the bell rings or time is up."""
+def spin(job: Job | None, /) -> bool:
+    """Wait briefly for `job`, or without one for a moment. False if it is better to sleep."""
+
+def give_way() -> None:
+    """Let other threads have the core and the GIL, if they want them."""
 
 def doze(rings: int, seconds: float, /) -> None:
     """Sleep until the bell has rung more than `rings` times, or the time is up."""

@@ -20,6 +20,11 @@
 /* ---- system.c ---- */
 
 int64_t aa_now(void);
+/* One pause in a wait that has spun since `began`. False once it is time to sleep instead. */
+bool aa_spin_again(int64_t began, int64_t limit);
+/* These let a spinner tell our own work from other programs'. */
+void aa_note_job_start(void);
+void aa_note_job_end(int64_t started, int64_t ended);
 void aa_lock(pthread_mutex_t *);
 void aa_init_condition(pthread_cond_t *);
 /* False once `deadline`, on the clock of aa_now, has passed. */

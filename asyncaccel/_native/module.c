@@ -206,21 +206,20 @@ static PyObject *reap(PyObject *module, PyObject *owners) {
     Py_RETURN_NONE;
 }
 
-static PyObject *spin(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+static PyObject *spin(PyObject *module, PyObject *awaited) {
     (void)module;
-    if (count != 3 || (args[0] != Py_None && !Py_IS_TYPE(args[0], job_type))) return wrong_arguments("spin");
-    aa_job *job = args[0] == Py_None ? NULL : &((Job *)args[0])->job;
-    uint64_t rings = PyLong_AsUnsignedLongLong(args[1]);
-    int64_t deadline = aa_now() + nanoseconds(args[2]);
-    if (PyErr_Occurred()) return NULL;
-    /* A small job on a worker that is awake ends sooner than a system call would. */
-    for (int64_t soon = aa_now() + AA_BUSY_NS; job && aa_now() < soon;)
-        if (aa_has_ended(job)) Py_RETURN_NONE;
+    if (awaited != Py_None && !Py_IS_TYPE(awaited, job_type)) return wrong_arguments("spin");
+    aa_job *job = awaited == Py_None ? NULL : &((Job *)awaited)->job;
+    int64_t began = aa_now();
+    /* A small job on a worker that is awake ends sooner than the GIL could change hands. */
+    while (job && aa_now() - began < AA_BUSY_NS)
+        if (aa_has_ended(job)) Py_RETURN_TRUE;
+    bool again;
     Py_BEGIN_ALLOW_THREADS
-    do sched_yield();
-    while (!(job ? aa_has_ended(job) : aa_has_ended_jobs()) && aa_bell_rings() == rings && aa_now() < deadline);
+    if (job) do again = aa_spin_again(began, AA_SPIN_NS); while (again && !aa_has_ended(job));
+    else again = aa_spin_again(began - AA_BUSY_NS, AA_SPIN_NS);
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return PyBool_FromLong(again);
 }
 
 static PyObject *doze(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -253,6 +252,13 @@ WITHOUT_ARGUMENTS(clear_bell) { return aa_bell_clear(), Py_NewRef(Py_None); }
 WITHOUT_ARGUMENTS(rings) { return PyLong_FromUnsignedLongLong(aa_bell_rings()); }
 WITHOUT_ARGUMENTS(bell_descriptor) { return PyLong_FromLong(aa_bell_descriptor()); }
 
+WITHOUT_ARGUMENTS(give_way) {
+    Py_BEGIN_ALLOW_THREADS
+    sched_yield();
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 WITHOUT_ARGUMENTS(reset) {
     aa_worker_reset();
     aa_split_reset();
@@ -265,7 +271,8 @@ static PyMethodDef functions[] = {
     {"connect", aa_connect, METH_VARARGS, NULL},
     {"address", aa_address, METH_O, NULL},
     {"reap", reap, METH_O, NULL},
-    {"spin", FASTCALL(spin), NULL},
+    {"spin", spin, METH_O, NULL},
+    {"give_way", give_way, METH_NOARGS, NULL},
     {"doze", FASTCALL(doze), NULL},
     {"halt", halt, METH_O, NULL},
     {"ring", ring, METH_NOARGS, NULL},

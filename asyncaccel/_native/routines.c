@@ -1,5 +1,4 @@
 /* The routines that need no compiler at run time. */
-#include <sched.h>
 #include <string.h>
 
 #include "core.h"
@@ -76,7 +75,7 @@ typedef struct {
 int64_t aa_await_handle(const void *words, int64_t begin, int64_t end, void *partial) {
     (void)begin, (void)end, (void)partial;
     const await_words *await = words;
-    for (int64_t deadline = aa_now() + AA_SPIN_NS; aa_now() < deadline; sched_yield()) {
+    for (int64_t began = aa_now(); aa_spin_again(began, AA_SPIN_NS);) {
         int status = await->query(await->handle);
         if (status != await->not_ready) return status;
     }

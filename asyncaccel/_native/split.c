@@ -3,7 +3,6 @@
  * Chunk boundaries depend only on the range, the grain and the thread count. Who runs a chunk depends on
  * timing, but a reduction keeps one partial result for each chunk, so its bits do not.
  */
-#include <sched.h>
 #include <stdlib.h>
 
 #include "core.h"
@@ -95,7 +94,7 @@ static void *help(void *unused) {
             continue;
         }
         pthread_mutex_unlock(&lock);
-        for (int64_t deadline = aa_now() + AA_SPIN_NS; !open_teams && aa_now() < deadline;) sched_yield();
+        for (int64_t began = aa_now(); !open_teams && aa_spin_again(began, AA_SPIN_NS);) {}
         aa_lock(&lock);
         if (open_teams) continue;
         sleeping++;
@@ -124,7 +123,7 @@ static void dismiss_helpers(team *team) {
     aa_lock(&lock);
     close_team(team);
     pthread_mutex_unlock(&lock);
-    for (int64_t deadline = aa_now() + 4 * AA_SPIN_NS; team->helpers && aa_now() < deadline;) sched_yield();
+    for (int64_t began = aa_now(); team->helpers && aa_spin_again(began, 4 * AA_SPIN_NS);) {}
     if (!team->helpers) return;
     aa_lock(&lock);
     while (team->helpers) pthread_cond_wait(&helper_left, &lock);

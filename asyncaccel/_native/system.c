@@ -14,6 +14,35 @@ int64_t aa_now(void) {
     return (int64_t)now.tv_sec * NS_PER_SECOND + now.tv_nsec;
 }
 
+/* A yield that takes longer than this gave a whole time slice away. */
+#define LOST_SLICE_NS 500000
+#define CROWDED_NS 100000000
+
+static _Atomic int64_t crowded_until, last_loss, last_long_job;
+static atomic_int jobs_running;
+
+void aa_note_job_start(void) { jobs_running++; }
+
+void aa_note_job_end(int64_t started, int64_t ended) {
+    if (ended - started > AA_SPIN_NS) last_long_job = ended;
+    jobs_running--;
+}
+
+/* Beside a program that never sleeps, each yield costs milliseconds, while a sleeper is woken at once. */
+bool aa_spin_again(int64_t began, int64_t limit) {
+    int64_t before = aa_now();
+    if (before - began < AA_BUSY_NS) return true;
+    if (before - began > limit || before < crowded_until) return false;
+    sched_yield();
+    int64_t after = aa_now();
+    if (after - before > LOST_SLICE_NS && before > last_long_job && !jobs_running) {
+        /* Once is an accident. */
+        int64_t previous = atomic_exchange(&last_loss, after);
+        if (previous < before && before - previous < CROWDED_NS / 10) crowded_until = after + CROWDED_NS;
+    }
+    return true;
+}
+
 /* Our locks are held for nanoseconds, and sleeping on one costs both sides microseconds. */
 void aa_lock(pthread_mutex_t *mutex) {
     for (int attempt = 0; attempt < 100; attempt++) {

@@ -1,5 +1,4 @@
 /* Jobs form a graph under one lock. No thread waits for a dependency: whoever ends a job readies its followers. */
-#include <sched.h>
 #include <stdlib.h>
 
 #include "core.h"
@@ -104,8 +103,7 @@ static bool end(aa_job *job) {
 static bool wait_for_job(aa_worker *worker) {
     while (!worker->heap && !worker->released) {
         pthread_mutex_unlock(&lock);
-        for (int64_t began = aa_now(), spent = 0; !worker->ready && spent < AA_SPIN_NS; spent = aa_now() - began)
-            if (spent > AA_BUSY_NS) sched_yield();
+        for (int64_t began = aa_now(); !worker->ready && aa_spin_again(began, AA_SPIN_NS);) {}
         aa_lock(&lock);
         if (worker->heap) break;
         worker->looking--, worker->sleeping++;
@@ -147,9 +145,11 @@ static void *serve(void *argument) {
         int threads = worker->threads_per_job;
         pthread_mutex_unlock(&lock);
 
+        aa_note_job_start();
         job->started = aa_now();
         if (!skipped) job->error = prologue_error ? prologue_error : aa_run(&job->work, threads, job->priority, &scratch);
         job->ended = aa_now();
+        aa_note_job_end(job->started, job->ended);
 
         aa_lock(&lock);
         worker->looking++, running--;

@@ -63,7 +63,7 @@ class _Driver:
         progress()
         self.keep_polling()
         if self._polls_next_turn:
-            _native.spin(None, 0, 0.0)  # a peer or a kernel may need this core
+            _native.give_way()  # a peer or a kernel may need this core
 
     def _check_busy_later(self, delay: float) -> None:
         self._next_check = self.loop.call_later(delay, self._share_gil, monotonic(), thread_time())

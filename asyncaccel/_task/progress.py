@@ -90,13 +90,12 @@ def spin_on(task: Task[Any], deadline: float) -> bool:
             progress()
             if task._resolved:
                 return True
-            _native.spin(None, 0, 0.0)
+            _native.give_way()
+            again = True
         else:
-            # Without a job, it is a Python thread that will end the task, and that rings no bell.
-            job = task._job
-            _native.spin(job, _native.rings(), SPIN_SECONDS if job else 0.0)
+            again = _native.spin(task._job)
             progress()
-        if task._resolved or monotonic() > deadline:
+        if task._resolved or not again or monotonic() > deadline:
             return task._resolved
 
 
@@ -104,7 +103,7 @@ def rest(rings: int, longest: float) -> None:
     """Wait until there may be progress to make; `rings` is from before the last `progress`."""
     delay = poll_delay()
     if delay == 0:
-        _native.spin(None, rings, 0.0)
+        _native.give_way()
     else:
         _native.doze(rings, min(longest, delay or longest))
 
