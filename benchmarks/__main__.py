@@ -71,10 +71,11 @@ def main():
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--rounds", type=int, default=Settings.rounds)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see it all run")
+    parser.add_argument("--petsc", help="the folder of an environment with petsc4py and SciPy")
     parser.add_argument("--json", type=Path, help="also write the rows here")
     parser.add_argument("--plot", type=Path, help="also draw them here")
     options = parser.parse_args()
-    settings = Settings(1 if options.quick else options.rounds, options.quick)
+    settings = Settings(1 if options.quick else options.rounds, options.quick, options.petsc)
     rows = asyncio.run(measure(options.only, settings))
 
     machine = {

@@ -14,6 +14,8 @@ class Settings:
     rounds: int = 15
     #: Shrinks every size, to check that the benchmarks run. The figures then mean nothing.
     quick: bool = False
+    #: The folder of an environment with petsc4py and SciPy, if there is one.
+    petsc: str | None = None
 
     def size(self, full, quick):
         return quick if self.quick else full

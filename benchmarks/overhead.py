@@ -116,11 +116,16 @@ async def gathering(settings, queue):
     yield timings.row("all_of 1,000 launches", "run_in_executor", ours="all_of", faster=15)
 
 
+async def steps_lasting(queue, seconds):
+    """How many steps make `churn` take so long."""
+    probes = [queue.launch(churn, 1, np.ones(1), 10**6, timed=True) for _ in range(3)]
+    await probes[-1]
+    return int(10**6 * seconds / min(task.elapsed for task in probes))
+
+
 async def under_a_busy_loop(settings, queue):
     x, count = np.ones(1), settings.size(2000, 5)
-    probe = [queue.launch(churn, 1, x, 10**6, timed=True) for _ in range(3)]
-    await probe[-1]
-    steps = int(10**6 * 100e-6 / min(task.elapsed for task in probe))
+    steps = await steps_lasting(queue, 100e-6)
 
     async def run(busy):
         start = queue.marker(timed=True)

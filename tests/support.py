@@ -85,8 +85,8 @@ def script(source, device="cpu"):
     return [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(source)]
 
 
-def run_script(source, device="cpu"):
+def run_script(source, device="cpu", timeout=100):
     """Runs a program that must succeed without a word on stderr, and gives its output."""
-    done = subprocess.run(script(source, device), capture_output=True, text=True, timeout=100)
+    done = subprocess.run(script(source, device), capture_output=True, text=True, timeout=timeout)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout

@@ -1,0 +1,28 @@
+name: Wheels
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  build:
+    runs-on: ${{ matrix.runner }}
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run build --sdist
+      # The core uses the stable ABI, so one wheel serves every Python from 3.11 on.
+      - run: pipx run cibuildwheel --output-dir dist
+        env:
+          CIBW_BUILD: cp311-manylinux_*64
+          CIBW_TEST_COMMAND: python {project}/examples/pipelines.py
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-${{ matrix.runner }}
+          path: dist

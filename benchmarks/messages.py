@@ -1,0 +1,104 @@
+"""Messages and collectives on host arrays, beside blocking mpi4py."""
+
+import asyncio
+
+import numba
+import numpy as np
+
+import asyncaccel as aa
+
+from .harness import check, race
+from .overhead import churn, steps_lasting
+from .ranks import on_ranks
+
+BLOCKING = "blocking mpi4py"
+blocking_churn = numba.njit(churn.py_func)
+
+
+def world():
+    from mpi4py import MPI  # Importing it starts MPI, which only the ranks should.
+
+    return MPI.COMM_WORLD
+
+
+async def ping_pong(comm, settings, size, count):
+    mpi, peer, data = world(), 1 - comm.rank, np.full(size, 1.0 - comm.rank)
+
+    async def ours():
+        first, second = (comm.send, comm.recv) if comm.rank == 0 else (comm.recv, comm.send)
+        for _ in range(count):
+            await first(data, peer)
+            await second(data, peer)
+        check(data[-1] == 1, "ping-pong")
+
+    def theirs():
+        first, second = (mpi.Send, mpi.Recv) if comm.rank == 0 else (mpi.Recv, mpi.Send)
+        for _ in range(count):
+            first(data, peer)
+            second(data, peer)
+
+    return await race(settings, {"ours": ours, BLOCKING: theirs}, count, mpi.Barrier)
+
+
+async def allreduce(comm, settings, size, count):
+    mpi, data, total = world(), np.ones(size), np.zeros(size)
+
+    async def ours():
+        total[-1] = 0
+        for _ in range(count):
+            await comm.allreduce(data, out=total)
+        check(total[-1] == comm.size, "allreduce")
+
+    def theirs():
+        for _ in range(count):
+            mpi.Allreduce(data, total)
+
+    return await race(settings, {"ours": ours, BLOCKING: theirs}, count, mpi.Barrier)
+
+
+async def two_solvers(comm, settings, loads):
+    """Each step is a kernel and an allreduce. Blocking code waits for the slower rank at each."""
+    mpi, count = world(), settings.size(15, 1)
+    queues = [aa.Queue("cpu", threads=1) for _ in loads]
+    comms = [await comm.dup() for _ in loads]
+    unit = mpi.bcast(await steps_lasting(queues[0], 0.002))
+
+    async def solver(queue, own, load):
+        x, total = np.ones(1), np.zeros(1)
+        for _ in range(count):
+            queue.launch(churn, 1, x, load * unit)
+            await own.allreduce(x, out=total, queue=queue)
+        check(np.isclose(total[0], comm.size), "overlapped solvers")
+
+    def theirs():
+        x, total = np.ones(1), np.zeros(1)
+        for load in loads * count:
+            blocking_churn(0, x, load * unit)
+            mpi.Allreduce(x, total)
+
+    contenders = {
+        "ours": lambda: asyncio.gather(*map(solver, queues, comms, loads)),
+        "blocking code": theirs,
+    }
+    return await race(settings, contenders, count, mpi.Barrier)
+
+
+async def on_two_ranks(comm, settings):
+    for label, size, count, target in (("8-byte", 1, 3000, 2.5), ("4 MiB", 2**19, 30, 1.1)):
+        for name, benchmark in (("ping-pong", ping_pong), ("allreduce", allreduce)):
+            timings = await benchmark(comm, settings, size, settings.size(count, 2))
+            yield timings.row(f"{label} {name}", BLOCKING, within=target)
+    timings = await two_solvers(comm, settings, [(3, 1), (1, 3)][comm.rank])
+    yield timings.row("Two unevenly loaded solvers", "blocking code", faster=1.35)
+    timings = await two_solvers(comm, settings, (2, 2))
+    yield timings.row("Two evenly loaded solvers", "blocking code", faster=0.93)
+
+
+async def on_four_ranks(comm, settings):
+    timings = await allreduce(comm, settings, 1, settings.size(200, 2))
+    yield timings.row("8-byte allreduce, 4 ranks", BLOCKING, within=5)
+
+
+async def rows(settings):
+    for row in on_ranks(2, on_two_ranks, settings) + on_ranks(4, on_four_ranks, settings):
+        yield row

@@ -1,0 +1,33 @@
+"""Running a benchmark under `mpiexec`, and getting its rows back."""
+
+import asyncio
+import dataclasses
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import asyncaccel as aa
+
+from .harness import Row, Settings
+
+
+def on_ranks(ranks, benchmark, settings):
+    """The rows that the async generator `benchmark(comm, settings)` yields on rank 0."""
+    request = json.dumps([benchmark.__module__, benchmark.__name__, dataclasses.asdict(settings)])
+    mpiexec = Path(sys.executable).with_name("mpiexec")
+    command = [mpiexec, "-n", str(ranks), sys.executable, "-m", __name__, request]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    return [Row(**row) for row in json.loads(output)]
+
+
+async def serve(module, name, settings):
+    comm, benchmark = aa.Comm(), getattr(importlib.import_module(module), name)
+    rows = [dataclasses.asdict(row) async for row in benchmark(comm, Settings(**settings))]
+    if comm.rank == 0:
+        print(json.dumps(rows))
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(*json.loads(sys.argv[1])))
