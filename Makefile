@@ -1,5 +1,6 @@
 # Needs Python 3.11 or later, make and a C compiler. Everything else is installed into .venv.
 PYTHON ?= python3
+PYTHONS ?= $(PYTHON)
 VENV ?= .venv
 # The CUDA version to install CuPy for: by default the driver's, and none without a driver.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Z ]* Version: *(1[0-9]).*/\1/p' | sed 's/1[4-9]/13/' | grep '1[23]')
@@ -12,13 +13,16 @@ INSTALLED := $(VENV)/installed-cuda$(CUDA)
 CORE := asyncaccel/_native/_core.abi3.so
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint docs sanitize soak setup clean
+.PHONY: demo test test-openmpi test-install bench lint docs sanitize soak setup clean
 
 demo: setup
 	$(WRAPPER) $(BIN)/mpiexec -n 2 $(BIN)/python examples/cg.py
 
 test: setup
 	$(WRAPPER) $(BIN)/python -m pytest $(ARGS)
+
+test-install:
+	tests/install.sh $(PYTHONS)
 
 bench: setup
 	$(WRAPPER) $(BIN)/python -m benchmarks $(ARGS)
