@@ -85,6 +85,9 @@ class Build(OpenChannel):
         super().__init__(endpoint, label)
         self._speaker, self._make = _Speaker(talk, label, endpoint.size), make
 
+    def call_text(self) -> str:
+        return "a Halo's set-up"  # the rounds compare the kinds, across processes too
+
     def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
         verdict = yield from self.attend(claims[0], self._speaker)
         if isinstance(verdict, Exception):

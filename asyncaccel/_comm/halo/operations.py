@@ -62,19 +62,20 @@ class Exchange(Communication):
 
     def claim(self, task: Task[Any]) -> Sequence[Transfer]:
         channel, route = self._channel, self._packing.route
-        receives = [channel.receive(task, rank) for rank in route.target.spans]
-        return receives + [channel.send(task, rank) for rank in route.source.spans]
+        # Sends go first, so that a receive which fails at once leaves no neighbour waiting.
+        sends = [channel.send(task, rank) for rank in route.source.spans]
+        return sends + [channel.receive(task, rank) for rank in route.target.spans]
 
     def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
         packing = self._packing
         buffers = packing.take_buffers()
         after = tuple(graph.issued_predecessors(task)) if self.on_lane else ()
         yield from packing.pack(self._sources, buffers, after)
-        messages = packing.incoming(self._targets, buffers)
-        messages = messages + packing.outgoing(self._sources, buffers)
-        for transfer, message in zip(claims, messages, strict=True):
+        outgoing = packing.outgoing(self._sources, buffers)
+        incoming = packing.incoming(self._targets, buffers)
+        for transfer, message in zip(claims, outgoing + incoming, strict=True):
             transfer.begin(message)
-        for transfer in claims:
+        for transfer in reversed(claims):
             try:
                 status = yield from transfer.outcome()
             except CommError as error:
