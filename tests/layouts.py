@@ -210,6 +210,7 @@ def _load(path, name):
 def _serve(address):
     from mpi4py import MPI  # noqa: F401  # every process of a job must start MPI, even if idle
 
+    sys.path.append(str(Path(__file__).parents[1]))  # pytest names the modules from there
     client = socket.socket(socket.AF_UNIX)
     client.connect(address)
     with Connection(client.detach()) as connection:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from .._task import Group, Signal, Task, graph
+from .._task import Signal, Task, graph
 from .._task.errors import CommError
 from .._task.failure import Report, log
 from .._task.progress import progress
@@ -31,7 +31,7 @@ class Ending:
         #: A communicator of the job's processes for our own use; None if there is only this one.
         self._comm = comm
         with graph.lock:
-            self._foreign: Collection[Group] = {*graph.busy, wrapped_requests}
+            self._busy_before = set(graph.busy)
 
     async def finish(self) -> None:
         """Raise the first failure that nobody has seen, or else see all work to its end."""
@@ -108,7 +108,7 @@ class Ending:
 
     def _tasks(self) -> Iterator[Task[Any]]:
         for group in graph.busy:
-            if group.internal or group not in self._foreign:
+            if group.internal or (group.rank is not None and group not in self._busy_before):
                 yield from group.unfinished
 
     def _unfinished(self) -> list[Task[Any]]:

@@ -105,6 +105,12 @@ class Claim:
         """Take it back if no peer can have noticed it, and say whether that worked."""
         return False
 
+    def give_up(self, error: BaseException) -> None:
+        """End with `error` if it can be recalled. MPI may take until later to tell."""
+        self.error = error
+        if self.recall():
+            self.end(error=error)
+
     def forfeit(self) -> None:
         """Hear that the owner has ended, and give up the place if it is still held."""
         waiter, self.waiter = self.waiter, None
@@ -182,8 +188,8 @@ class Endpoint:
     def _fail_pending(self) -> None:
         for claims in list(self.claims.values()):
             for claim in claims:
-                if claim.recall():
-                    claim.end(error=self.broken_error())
+                if not claim.ended:
+                    claim.give_up(self.broken_error())
 
     def retire(self, task: Task[Any]) -> None:
         self.claims.pop(task, None)

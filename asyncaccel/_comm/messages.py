@@ -179,9 +179,9 @@ def _limit_wait(transfer: Transfer, timeout: float) -> None:
     def check() -> None:
         if transfer.ended or transfer.owner._resolved:
             del stand_in.checks[check]
-        elif monotonic() >= deadline and transfer.recall():
+        elif monotonic() >= deadline:
             message = f"no message for {transfer.describe()} came within {timeout} s"
-            transfer.end(error=TimeoutError(message))
+            transfer.give_up(TimeoutError(message))
 
     stand_in.checks[check] = None
 

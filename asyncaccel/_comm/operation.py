@@ -6,9 +6,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from .._task import Procedure, Steps, Task, graph
+from .._task import Procedure, Steps, Task
 from .._task.errors import DependencyError
-from .._task.internal import linger
 from .endpoint import Claim, Endpoint
 
 
@@ -40,8 +39,6 @@ class Communication(Procedure):
         endpoint = self.endpoint
         claims = endpoint.claims[task]
         try:
-            if endpoint.culprit is not None:
-                raise endpoint.broken_error()
             result = yield from self.communicate(task, claims)
         except Exception as error:
             if any(claim.obliges and not claim.ended for claim in claims):
@@ -56,8 +53,6 @@ class Communication(Procedure):
             fate = "was skipped" if isinstance(task._value, DependencyError) else "was withdrawn"
             self.endpoint.break_off(task, fate, task._failure.error if task._failure else None)
         self._forfeit(task)
-        if task._state == graph.SUSPENDED:
-            linger(task)
 
     def _forfeit(self, task: Task[Any]) -> None:
         for claim in self.endpoint.claims.get(task, ()):

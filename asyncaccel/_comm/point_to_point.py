@@ -115,7 +115,8 @@ class PointToPoint:
 
     def _tag(self, tag: Any) -> int:
         number = tag if type(tag) is int else _integer(tag, "tag")
-        if not 0 <= number <= (limit := self._endpoint.route.transport.max_tag):
+        limit = self._endpoint.route.transport.max_tag
+        if not 0 <= number <= limit:
             raise ValueError(
                 f"tag={number} is out of range: this Comm has tags from 0 to {limit}, "
                 "and a receive also takes aa.ANY_TAG"

@@ -31,6 +31,8 @@ LoopFactory = Callable[[], asyncio.AbstractEventLoop]
 
 #: How often a rank that has returned looks for failures of the work that it left behind.
 _WATCH_SECONDS = 0.05
+#: How long a cancelled rank may take to unwind before its communication is given up.
+_GRACE_SECONDS = 0.5
 _INTERRUPTED = 130
 
 
@@ -83,6 +85,7 @@ class _Job(Generic[T]):
         self._lock = threading.Lock()
         self._results: dict[int, T] = {}
         self._error: BaseException | None = None
+        self._clean_exit: SystemExit | None = None
         #: For each rank that is running: its loop, its asyncio task, and what lets it go.
         self._running: dict[int, tuple[Any, asyncio.Task[Any], asyncio.Event]] = {}
 
@@ -101,11 +104,13 @@ class _Job(Generic[T]):
         else:
             self._serve_on_threads(serve)
         if self._error is not None:
-            self._ending.abandon(f"aa.run was left on {type(self._error).__name__}")
+            self._abandon()
             raise self._error
         if self._closing_comm is not None:
             with graph.lock:
                 self._closing_comm.Free()
+        if self._clean_exit is not None:
+            raise self._clean_exit
         return [self._results[endpoint.rank] for endpoint in self._endpoints]
 
     def _serve_on_threads(self, serve: Callable[[Endpoint], None]) -> None:
@@ -124,13 +129,21 @@ class _Job(Generic[T]):
                     name=f"asyncaccel-rank-{endpoint.rank}",
                     daemon=True,
                 ).start()
-            for event in ended:
-                event.wait()
+            self._wait_for(ended)
         except BaseException as interruption:
             self._fail(None, interruption)
             if isinstance(interruption, KeyboardInterrupt):
-                for event in ended:
-                    event.wait()
+                self._wait_for(ended)
+
+    def _wait_for(self, ended: list[threading.Event]) -> None:
+        for event in ended:
+            while not event.wait(_GRACE_SECONDS):
+                # A rank that is blocked in `wait()` cannot hear of its cancellation.
+                if self._error is not None and not event.wait(_GRACE_SECONDS):
+                    self._abandon()
+
+    def _abandon(self) -> None:
+        self._ending.abandon(f"aa.run was left on {type(self._error).__name__}")
 
     async def _live(self, endpoint: Endpoint, main: Callable[[Comm], Awaitable[T]]) -> None:
         rank, loop, task = endpoint.rank, asyncio.get_running_loop(), asyncio.current_task()
@@ -143,7 +156,7 @@ class _Job(Generic[T]):
         loop.set_exception_handler(lambda loop, context: self._hear_of(rank, loop, context))
         attach_running_loop()
         try:
-            result = await main(Comm._of(endpoint))
+            result = await self._result_of(main(Comm._of(endpoint)))
             with self._lock:
                 self._results[rank] = result
                 is_last = len(self._results) == len(self._endpoints)
@@ -159,6 +172,15 @@ class _Job(Generic[T]):
             raise  # the runner turns it into KeyboardInterrupt, if that is what it was
         except BaseException as error:
             self._fail(rank, error)  # now, as winding up the loop may wait for other coroutines
+
+    async def _result_of(self, main: Awaitable[T]) -> Any:
+        try:
+            return await main
+        except SystemExit as leaving:
+            if leaving.code not in (None, 0):
+                raise
+            self._clean_exit = leaving  # no failure, so the other ranks get to finish
+            return None
 
     def _hear_of(self, rank: int, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """An asyncio task that failed unawaited may have left the peers waiting."""
@@ -183,8 +205,6 @@ class _Job(Generic[T]):
         if self._closing_comm is not None:
             abort(_report(error))
         self._tell_all(lambda task, released: task.cancel())
-        # A rank that is blocked in `wait()` cannot hear of its cancellation.
-        self._ending.abandon(f"aa.run was left on {type(error).__name__}")
 
 
 def _check_threads_agree(world: Any, threads: int) -> None:
@@ -207,8 +227,8 @@ def _raise_unseen(endpoint: Endpoint) -> None:
 def _report(error: BaseException) -> int:
     """Print what Python would if `error` ended the process, and give the exit status."""
     if isinstance(error, SystemExit):
-        if error.code is None or isinstance(error.code, int):
-            return error.code or 0
+        if isinstance(error.code, int):
+            return error.code
         text = f"{error.code}\n"
     else:
         text = "".join(traceback.format_exception(error))

@@ -64,21 +64,6 @@ def defer(function: Callable[[], object]) -> None:
     graph.submit(Task(_Deferred(function), _internal), (), ())
 
 
-class _Linger(Operation):
-    label = "abandoned step"
-    tolerant = True
-
-    def start(self, task: Task[Any]) -> None:
-        graph.finish(task)
-
-
-def linger(task: Task[Any]) -> None:
-    """Keep the group of a procedure that is being dropped busy until its current step has ended."""
-    (current,) = task._predecessors
-    if current._state != graph.SETTLED:
-        graph.submit(Task(_Linger(), task._group, essential=True), (current,), ())
-
-
 class Procedure(Operation):
     """An operation in several steps, written as a generator.
 

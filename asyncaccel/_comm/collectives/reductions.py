@@ -214,6 +214,11 @@ class ReduceAcross(Collective):
     def bytes_moved(self, task: Task[Any]) -> int:
         return 0  # its arrays are the kernel's, and stay here
 
+    def recall(self, task: Task[Any]) -> bool:
+        """Like any kernel, it can be withdrawn while it waits for its compile or its lane."""
+        steps = [each for each in task._predecessors if each._operation is self._local]
+        return graph.withdraw(steps, f"{task._describe()} was withdrawn") > 0
+
     def call_text(self) -> str:
         return f"launch_reduce(op={', '.join(op.name for op in self._ops)})"
 

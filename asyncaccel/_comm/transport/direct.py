@@ -51,7 +51,8 @@ class Posted:
         elif transfer.is_send:
             transfer.end()
         elif self.is_cancelling and status.Is_cancelled():
-            transfer.end(error=TaskCancelled(f"{transfer.describe()} was withdrawn"))
+            withdrawn = TaskCancelled(f"{transfer.describe()} was withdrawn")
+            transfer.end(error=transfer.error or withdrawn)
         else:
             source, tag = self.envelope or (status.Get_source(), status.Get_tag())
             transfer.arrived(source, tag, size_of(status))

@@ -1,0 +1,258 @@
+"""Starting ranks, and ending them: with results, with a failure, or with work left behind."""
+
+import asyncio
+import sys
+import threading
+
+import numpy as np
+import pytest
+from layouts import mpiexec, on_layouts
+
+import asyncaccel as aa
+from asyncaccel._comm import library
+
+
+def fail():
+    raise ZeroDivisionError("left behind")
+
+
+def test_results_come_in_rank_order():
+    async def main(comm, base):
+        return base + comm.rank, comm.size, comm.node_rank
+
+    assert aa.run(main, 10, ranks_per_process=3) == [(10, 3, 0), (11, 3, 1), (12, 3, 2)]
+
+
+async def test_it_works_beside_a_running_loop():
+    assert aa.run(lambda comm: comm.allreduce(2)) == [2]
+
+
+def test_each_rank_gets_a_loop_from_the_factory():
+    loops = []
+
+    def factory():
+        loops.append(loop := asyncio.new_event_loop())
+        return loop
+
+    async def main(comm):
+        await comm.barrier()
+        return asyncio.get_running_loop()
+
+    assert set(aa.run(main, ranks_per_process=2, loop_factory=factory)) == set(loops)
+    assert [loop.is_closed() for loop in loops] == [True, True]
+
+
+def test_mistakes_raise_with_the_right_call():
+    async def main(comm):
+        raise AssertionError
+
+    with pytest.raises(TypeError, match=r"aa.run\(main\)"):
+        aa.run(main(None))
+    with pytest.raises(ValueError, match="not 0"):
+        aa.run(main, ranks_per_process=0)
+
+
+@on_layouts
+async def test_each_rank_gets_the_gpu_for_its_place_on_the_node(comm, queue):
+    assert comm.node_rank == comm.rank
+    gpus = aa.devices()[1:]
+    expected = gpus[comm.rank % len(gpus)] if queue.device.kind == "cuda" else aa.device("cpu")
+    assert comm.device is queue.device is expected
+    assert await queue.host_task(aa.device) is expected
+
+
+def test_a_failure_cancels_the_other_ranks_and_is_raised():
+    started, cancelled = threading.Barrier(3), []
+
+    async def main(comm):
+        started.wait()
+        if comm.rank == 1:
+            raise KeyError("mine")
+        try:
+            await comm.barrier()
+        except asyncio.CancelledError:
+            cancelled.append(comm.rank)
+            raise
+
+    with pytest.raises(KeyError, match="on rank 1 of 3"):
+        aa.run(main, ranks_per_process=3)
+    assert sorted(cancelled) == [0, 2]
+    assert not aa.pending()
+
+
+def test_a_failure_also_ends_a_rank_that_is_blocked():
+    started = threading.Barrier(2)
+
+    async def main(comm):
+        started.wait()
+        comm.barrier().wait() if comm.rank else fail()
+
+    with pytest.raises(ZeroDivisionError):
+        aa.run(main, ranks_per_process=2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_failure_that_nobody_saw_is_raised(device, ranks):
+    async def main(comm):
+        if comm.rank == 0:
+            aa.Queue(device).host_task(fail)
+
+    with pytest.raises(ZeroDivisionError, match="left behind"):
+        aa.run(main, ranks_per_process=ranks)
+
+
+def test_an_unseen_failure_ends_the_peers_that_wait_for_its_message(device):
+    async def main(comm):
+        if comm.rank:
+            await comm.recv_object(0)
+        else:
+            queue = aa.Queue(device)
+            queue.host_task(fail)
+            comm.send_object("skipped", 1, queue=queue)
+
+    with pytest.raises(ZeroDivisionError, match="left behind"):
+        aa.run(main, ranks_per_process=2)
+
+
+def test_a_failure_that_its_rank_has_yet_to_see_is_left_to_it():
+    async def main(comm):
+        if comm.rank == 0:
+            return None
+        early = comm.recv_object(0, timeout=0)
+        with pytest.raises(TimeoutError):
+            await comm.recv_object(0, timeout=0.15)
+        return type(early.exception())
+
+    assert aa.run(main, ranks_per_process=2) == [None, TimeoutError]
+
+
+def test_an_asyncio_task_that_fails_unawaited_ends_the_run():
+    async def background():
+        fail()
+
+    async def main(comm):
+        if comm.rank == 0:
+            asyncio.get_running_loop().create_task(background())
+        await comm.recv_object(aa.ANY_SOURCE)
+
+    with pytest.raises(ZeroDivisionError):
+        aa.run(main, ranks_per_process=2)
+
+
+def test_pending_work_is_finished_and_leftover_receives_are_withdrawn(device):
+    async def note(seen):
+        seen.append("ran")
+
+    async def main(comm):
+        queue, got, seen = aa.Queue(device), np.zeros(1), []
+        comm.sendrecv(np.array([comm.rank + 1.0]), 1 - comm.rank, got, 1 - comm.rank, queue=queue)
+        queue.host_task(note, seen)
+        return got, seen, comm.recv(np.zeros(1), 0, tag=9)
+
+    for rank, (got, seen, leftover) in enumerate(aa.run(main, ranks_per_process=2)):
+        assert (got[0], seen, leftover.cancelled()) == (2 - rank, ["ran"], True)
+
+
+def test_a_send_that_nobody_receives_is_reported():
+    async def main(comm):
+        if comm.rank:
+            comm.send(np.zeros(1), 0, tag=4)
+
+    with pytest.raises(aa.CommError, match=r"nothing matches .*send to rank 0, tag 4"):
+        aa.run(main, ranks_per_process=2)
+
+
+def test_a_clean_exit_lets_the_other_ranks_finish():
+    finished = []
+
+    async def main(comm):
+        if comm.rank == 0:
+            comm.barrier()
+            sys.exit()
+        await comm.barrier()
+        finished.append(comm.rank)
+
+    with pytest.raises(SystemExit):
+        aa.run(main, ranks_per_process=2)
+    assert finished == [1]
+
+
+def test_without_a_launcher_mpi4py_is_not_needed():
+    script = """
+import sys
+sys.modules["mpi4py"] = None
+import asyncaccel as aa
+print(aa.run(lambda comm: comm.allreduce(1), ranks_per_process=2), aa.Comm().allreduce(5).wait())
+"""
+    job = mpiexec(0, "-c", script)
+    assert (job.stdout, job.stderr, job.returncode) == ("[2, 2] 5\n", "", 0)
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_in_job"),
+    [
+        ({}, False),
+        ({"PMI_SIZE": "1", "PMI_RANK": "0"}, False),
+        ({"OMPI_COMM_WORLD_SIZE": "4"}, True),
+        ({"SLURM_NTASKS": "8"}, False),  # a batch script, and no srun
+        ({"SLURM_STEP_NUM_TASKS": "8"}, True),
+        ({"PMIX_RANK": "0"}, True),
+    ],
+)
+def test_launchers_are_recognised(monkeypatch, variables, is_in_job):
+    monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
+    monkeypatch.setattr("os.environ", variables)
+    assert library.is_in_job() == is_in_job
+
+
+FAILING_JOB = """
+import asyncio, sys, asyncaccel as aa
+
+def fail():
+    raise KeyError("the cause")
+
+async def main(comm):
+    if comm.rank == comm.size - 1:
+        {action}
+    else:
+        await comm.barrier()
+
+aa.run(main, ranks_per_process={threads})
+"""
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(
+    ("action", "threads", "status", "text"),
+    [
+        ("fail()", 3, 1, "in fail\nKeyError: 'the cause'\non rank 5 of 6"),
+        ("aa.Queue('cpu').host_task(fail)", 1, 1, "KeyError: 'the cause'"),
+        ("sys.exit('no such file')", 1, 1, "no such file\n"),
+        ("print('bye', file=sys.stderr); comm.abort(7)", 1, 7, "bye"),
+    ],
+    ids=["exception", "unseen failure", "exit", "abort"],
+)
+def test_one_rank_ends_the_whole_job(action, threads, status, text):
+    job = mpiexec(2, "-c", FAILING_JOB.format(action=action, threads=threads), timeout=30)
+    assert job.returncode == status
+    assert text in job.stderr
+    assert ("Traceback" in job.stderr) == ("fail" in action)
+
+
+@pytest.mark.mpi
+def test_a_job_finishes_what_is_pending_and_exits_quietly():
+    script = """
+import numpy as np, asyncaccel as aa
+
+async def main(comm):
+    got = np.zeros(1_000_000)
+    comm.recv(got, (comm.rank - 1) % comm.size)
+    comm.send(np.ones(1_000_000), (comm.rank + 1) % comm.size)
+    comm.recv(np.zeros(1), aa.ANY_SOURCE, tag=3)
+    return got
+
+for threads in (1, 2):
+    assert all(got.all() for got in aa.run(main, ranks_per_process=threads))
+"""
+    job = mpiexec(2, "-c", script)
+    assert (job.stderr, job.returncode) == ("", 0)

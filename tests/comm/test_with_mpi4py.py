@@ -1,0 +1,239 @@
+"""Living inside an application that uses MPI itself, and what is asked of the MPI library."""
+
+import asyncio
+import importlib.util
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from layouts import mpiexec, on_layouts
+
+import asyncaccel as aa
+from asyncaccel._comm import library
+from asyncaccel._task.progress import poll_delay
+
+in_a_job = on_layouts(only=["2x1"], backends=["cpu"])
+
+
+@in_a_job
+async def test_a_wrapped_communicator_talks_to_plain_mpi4py(comm, queue):
+    from mpi4py import MPI
+
+    raw, x = MPI.COMM_WORLD.Split(0, -comm.rank), np.zeros(3)
+    if raw.rank == 0:
+        with aa.Comm(raw) as wrapped:
+            assert (wrapped.rank, wrapped.size, wrapped.node_rank) == (0, 2, comm.node_rank)
+            await wrapped.send(np.arange(3.0), 1, tag=5)
+            assert await wrapped.recv_object(1) == [0, 1, 2]
+    else:
+        raw.Recv(x, 0, 5)
+        raw.send(x.tolist(), 0)
+    assert raw.allreduce(1) == 2  # closing has not freed it
+    raw.Free()
+    with pytest.raises(ValueError, match="freed"):
+        aa.Comm(raw)
+    with pytest.raises(TypeError, match="intracommunicator"):
+        aa.Comm("world")
+
+
+@in_a_job
+async def test_the_comm_of_run_never_matches_the_world(comm, queue):
+    with aa.Comm() as world:
+        greedy = world.recv_object(aa.ANY_SOURCE, aa.ANY_TAG)
+        await comm.sendrecv(np.ones(1), 1 - comm.rank, np.zeros(1), 1 - comm.rank)
+        assert await world.allreduce(1) == 2
+        assert greedy.cancel()
+
+
+@in_a_job
+async def test_any_request_becomes_a_task(comm, queue):
+    from mpi4py import MPI
+
+    world, peer, total = MPI.COMM_WORLD, 1 - comm.rank, np.zeros(1)
+    one = np.ones(1)
+    aa.wrap_request(world.Iallreduce(one, total), keep=(one, total), queue=queue)
+    assert await queue.host_task(total.item) == 2
+
+    requests = [world.irecv(source=peer), world.isend({"from": comm.rank}, peer), MPI.Request()]
+    assert await aa.all_of(map(aa.wrap_request, requests)) == [{"from": peer}, None, None]
+
+    persistent = world.Recv_init(total, peer)
+    for value in (3.0, 4.0):
+        persistent.Start()
+        world.Send(np.array([value]), peer)
+        await aa.wrap_request(persistent)
+        assert total[0] == value
+    persistent.Free()
+
+    short = aa.wrap_request(world.Irecv(total, peer))
+    world.Send(np.zeros(2), peer)
+    with pytest.raises(aa.CommError, match=r"(?i)truncat"):
+        await short
+    with pytest.raises(TypeError, match="all_of"):
+        aa.wrap_request(requests)
+
+
+@on_layouts(only=["2x1"], backends=["cpu"])
+async def test_polling_stops_when_nothing_is_pending(comm, queue):
+    receive = comm.recv(np.zeros(1), 1 - comm.rank)
+    assert poll_delay() is not None
+    assert receive.cancel()
+    while poll_delay() is not None:
+        await asyncio.sleep(0.001)
+
+
+@on_layouts(only=["2x1"], backends=["cpu"])
+async def test_trio_can_await_communication(comm, queue):
+    import trio
+
+    async def main():
+        with trio.move_on_after(0.01):
+            await (receive := comm.recv(np.zeros(1), 1 - comm.rank))
+        return receive.cancelled(), await comm.allreduce(1), await comm.bcast_object("hello")
+
+    assert await asyncio.to_thread(trio.run, main) == (True, 2, "hello")
+
+
+@on_layouts(only=["2x1"], backends=["cuda"], env={"ASYNCACCEL_CUDA_AWARE_MPI": "1"})
+async def test_a_cuda_aware_mpi_is_given_the_device_arrays_themselves(comm, queue):
+    """Managed memory stands in for that support, as any MPI can reach it."""
+    import cupy
+
+    def managed(length, value):
+        with cupy.cuda.Device(queue.device.index):
+            array = cupy.ndarray(length, float, cupy.cuda.malloc_managed(8 * length))
+        queue.fill(array, value)
+        return array
+
+    peer, x, y, both = 1 - comm.rank, managed(100, comm.rank), managed(100, -1), managed(200, -1)
+    await queue.drain()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(queue.device._backend, "pinned", None)  # so staging would raise
+        await comm.sendrecv(x, peer, y, peer, queue=queue)
+        await comm.allgather(y, out=both, queue=queue)
+        await comm.alltoall(x, out=y, queue=queue)
+        await comm.bcast(x, 1, queue=queue)
+    assert (await queue.to_host(both)).tolist() == [1] * 100 + [0] * 100
+    assert (await queue.to_host(y)).tolist() == [0] * 50 + [1] * 50
+    assert (await queue.to_host(await comm.allreduce(x, queue=queue)) == 2).all()
+
+
+@in_a_job
+async def test_cuda_support_is_asked_of_the_library_unless_it_is_overridden(comm, queue):
+    with pytest.MonkeyPatch.context() as patch:
+        assert library.is_cuda_aware() in (False, True)
+        for setting in (0, 1):
+            patch.setenv("ASYNCACCEL_CUDA_AWARE_MPI", str(setting))
+            assert library.is_cuda_aware() == setting
+        patch.setenv("ASYNCACCEL_CUDA_AWARE_MPI", "yes")
+        with pytest.raises(ValueError, match="0 or 1"):
+            library.is_cuda_aware()
+
+
+@pytest.mark.parametrize(
+    ("version", "symbols", "is_aware"),
+    [
+        ("Open MPI v5", {"MPIX_Query_cuda_support": lambda: 1}, True),
+        ("MPICH Version: 4", {"MPIX_Query_cuda_support": lambda: 0}, False),
+        ("Another MPI", {}, False),
+        (
+            "CRAY MPICH version 8, with no GPU library",
+            {"MPIX_Query_cuda_support": lambda: 1},
+            False,
+        ),
+    ],
+)
+def test_cuda_support_is_assumed_only_if_the_library_says_so(
+    monkeypatch, version, symbols, is_aware
+):
+    MPI = SimpleNamespace(Get_library_version=lambda: version, __file__="MPI.so")
+    monkeypatch.setenv("MPICH_GPU_SUPPORT_ENABLED", "1")
+    monkeypatch.setattr(library, "mpi", lambda: MPI)
+    monkeypatch.setattr(
+        library, "ctypes", SimpleNamespace(CDLL=lambda _: SimpleNamespace(**symbols))
+    )
+    assert library._library_is_cuda_aware.__wrapped__() == is_aware
+
+
+if importlib.util.find_spec("cudasim"):  # only the simulated driver counts this
+
+    @on_layouts(only=["1x4", "2x1"], backends=["cuda"])
+    async def test_staging_never_blocks_the_loop_in_cuda(comm, queue):
+        import cudasim
+
+        x, peer = queue.zeros((100_000, 2)), comm.rank ^ 1
+        for _ in ("warming up", "measuring"):
+            before = cudasim.blocked_seconds()
+            comm.sendrecv(x[:, 0], peer, x[:, 1], peer, queue=queue)
+            comm.allreduce(x, out=x, queue=queue)
+            await comm.allgather(x, queue=queue)
+            await comm.barrier()
+        assert cudasim.blocked_seconds() == before
+
+
+@pytest.mark.mpi
+def test_a_serialized_mpi_works_and_closing_after_finalize_is_harmless():
+    script = """
+import mpi4py
+mpi4py.rc.thread_level = "serialized"
+import numpy as np, pytest, asyncaccel as aa
+from mpi4py import MPI
+
+comm = aa.Comm()
+part = comm.split(0, -comm.rank).wait()
+assert part.allgather(comm.rank).wait().tolist() == [1, 0]
+pending = comm.recv_object(aa.ANY_SOURCE)
+with aa._task.graph.lock:
+    MPI.Finalize()
+for task in (pending, part.barrier(), comm.send(np.zeros(1), 0)):
+    with pytest.raises(aa.CommError, match="finalised"):
+        task.wait()
+with pytest.raises(aa.CommError, match="not running"):
+    aa.Comm()
+part.close()
+comm.close()
+"""
+    job = mpiexec(2, "-c", script)
+    assert (job.stderr, job.returncode) == ("", 0)
+
+
+def test_too_little_thread_support_raises_with_the_cure(monkeypatch):
+    MPI = SimpleNamespace(
+        Is_initialized=lambda: True,
+        Is_finalized=lambda: False,
+        Query_thread=lambda: 1,
+        THREAD_FUNNELED=1,
+        THREAD_SERIALIZED=2,
+    )
+    monkeypatch.setattr(library, "mpi", lambda: MPI)
+    with pytest.raises(aa.CommError, match=r"MPI_THREAD_FUNNELED.*mpi4py.rc.thread_level"):
+        aa.Comm(object())
+
+
+def test_a_launcher_of_another_mpi_is_noticed(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
+    alone = SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1))
+    monkeypatch.setattr(library, "started_mpi", lambda: alone)
+    with pytest.raises(aa.CommError, match=r"started 4 processes.*mpiexec of the MPI"):
+        aa.run(lambda comm: comm.barrier())
+
+
+if os.environ.get("ASYNCACCEL_TEST_HUGE") == "1":  # needs 5 GB of memory
+
+    @in_a_job
+    async def test_more_than_two_gibibytes_arrive_whole(comm, queue):
+        x = np.zeros(2**31 + 12_345, np.uint8)
+        marks = [0, 2**30, 2**31 - 1, 2**31, x.size - 1]
+        x[marks] = 0 if comm.rank else 7
+        if comm.rank:
+            assert (await comm.recv(x, 0)).count == x.size
+        else:
+            await comm.send(x, 1)
+        assert (x[marks] == 7).all()
+        x[marks] = comm.rank + 1
+        assert ((await comm.bcast(x, 1))[marks] == 2).all()
+        x[marks] = comm.rank + 3
+        sent, out = (x[:0], x) if comm.rank else (x, None)
+        await comm.gatherv(sent, 1, out=out)
+        assert (x[marks] == 3).all()
