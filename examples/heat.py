@@ -33,7 +33,7 @@ def heat(cell, u):
 def step(queue, halo, u, new):
     """Submit one time step from `u` to `new`."""
     ghosts = halo.exchange(u, queue=queue, detached=True)
-    queue.launch(diffuse, halo.interior, u, new)
+    queue.launch(diffuse, halo.interior, aa.read(u, halo.owned), new)
     queue.launch(diffuse, halo.boundary, u, new, after=ghosts)
 
 

@@ -95,14 +95,19 @@ class RaceChecker(Observer):
         self, task: Task[Any], earlier: list[Node], uses: list[Use], touched: Footprint
     ) -> Node:
         """Raise, having changed nothing, or else take the task on."""
-        if (caller := calling_task()) is not None:
-            earlier += self._nodes_of((caller,))
-        earlier = [node for node in dict.fromkeys(earlier) if not node.is_retired]
+        callers = self._nodes_of(filter(None, (calling_task(),)))
+        earlier = [node for node in dict.fromkeys(earlier + callers) if not node.is_retired]
+        is_nested = False
         for rival in sorted(self._conflicts.earlier(touched), key=lambda node: -node.serial):
-            if not any(node.follows(rival) for node in earlier):
+            if any(node.follows(rival) for node in earlier):
+                continue
+            # A host task may well wait for what it submits, and then its followers do too.
+            if any(not caller.has_ended and rival.follows(caller) for caller in callers):
+                is_nested = True
+            else:
                 self._check_unordered(rival, task, uses)
         node = self._nodes[task] = Node(task, earlier, uses)
-        if touched:
+        if touched and not is_nested:
             self._conflicts.add(node, touched)
         if not task._operation.tolerant:
             _list_in(self._books_of(task._group).undrained, node)

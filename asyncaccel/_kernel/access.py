@@ -59,7 +59,7 @@ class Access:
         analysis = _Analysis()
         try:
             analysis.call(self._body, [_index(parse(self._leading)[-1]), *args], ())
-        except _Unsure:
+        except (_Unsure, LookupError, ValueError):  # a newer Python may use the stack otherwise
             analysis.written.update(range(len(arrays)))
         return tuple(
             number in analysis.written and not array.flags & READ_ONLY
@@ -74,13 +74,12 @@ def _described(packed: Packed, arrays: list[Array]) -> Value:
     if isinstance(packed, Group):
         items = tuple(_described(item, arrays) for item in packed.items)
         return just(Items(items, packed.fields or ()))
-    return SLICE if packed.dtype is None else NUMBER
+    return values.NONE if packed.dtype is None else NUMBER
 
 
 def _index(extent: Packed) -> Value:
     """A regular N-D extent is packed as a tuple of axes, each of which is a tuple."""
-    is_plain_tuple = isinstance(extent, Group) and not extent.fields
-    if isinstance(extent, Group) and is_plain_tuple and isinstance(extent.items[0], Group):
+    if isinstance(extent, Group) and not extent.fields and isinstance(extent.items[0], Group):
         return just(Items((NUMBER,) * len(extent.items)))
     return NUMBER
 

@@ -63,14 +63,15 @@ class Known:
 
 
 NOTHING: Value = frozenset()
-#: As an index, a number removes an axis, and a slice does not.
+#: As an index, a number removes an axis, and a slice does not, and None adds one.
 NUMBER: Value = frozenset({"number"})
 SLICE: Value = frozenset({"slice"})
+NONE: Value = frozenset({"none"})
 #: Whatever arguments it may refer to have been counted as written.
-UNKNOWN: Value = NUMBER | SLICE | {"unknown"}
+UNKNOWN: Value = NUMBER | SLICE | NONE | {"unknown"}
 NEW_ARRAY: Value = frozenset({ArrayView(None)})
 
-_FACTS = frozenset({"dtype", "flags", "itemsize", "nbytes", "ndim", "size", "strides"})
+_FACTS = frozenset({"dtype", "flags", "itemsize", "nbytes", "ndim", "size"})
 _VIEWS = frozenset({"T", "flat", "imag", "real"})
 
 
@@ -85,21 +86,26 @@ def union(values: Iterable[Value]) -> Value:
 def constant(value: Any) -> Value:
     if isinstance(value, tuple):
         return just(Items(tuple(map(constant, value)), getattr(value, "_fields", ())))
-    if value is None or value is Ellipsis or isinstance(value, slice):
+    if value is Ellipsis or isinstance(value, slice):
         return SLICE
-    return just(Known(value))
+    return NONE if value is None else just(Known(value))
 
 
 def arrays_reached(value: Value) -> Iterator[int]:
     """The numbers of the arguments that could be changed through `value`."""
-    for each in value:
-        match each:
-            case ArrayView(int(number)) | Method(ArrayView(int(number))):
-                yield number
-            case Items(items):
-                yield from arrays_reached(union(items))
-            case Several(item):
-                yield from arrays_reached(item)
+    visited: set[Any] = set()
+    while value:
+        visited |= value
+        inner: list[Value] = []
+        for each in value:
+            match each:
+                case ArrayView(int(number)) | Method(ArrayView(int(number))):
+                    yield number
+                case Items(items):
+                    inner += items
+                case Several(item):
+                    inner.append(item)
+        value = union(inner) - visited
 
 
 def subscript(value: Value, index: Value) -> Value:
@@ -134,12 +140,10 @@ def _subscript(container: Any, key: Any) -> Value:
 
 
 def _axes_removed(key: Any) -> int:
-    """A lower bound. `None` is taken for a slice, though it adds an axis: hence the -1."""
+    """A lower bound. An array as an index gives a copy, so whatever we say of that is safe."""
     if isinstance(key, Items):
         return sum(min(map(_axes_removed, item), default=0) for item in key.items)
-    if key in SLICE:
-        return -1
-    return int(key in NUMBER or isinstance(key, Known))
+    return -1 if key in NONE else int(not _may_slice(key))
 
 
 def _may_slice(key: Any) -> bool:
@@ -155,7 +159,8 @@ def _has_fields(array: ArrayView) -> bool:
 def _view(array: ArrayView, ndim: int) -> Value:
     if ndim == 0 and not _has_fields(array):  # a record still refers to its array
         return NUMBER
-    return just(replace(array, ndim=ndim if ndim <= (array.ndim or 0) + 1 <= 8 else None))
+    has_grown = ndim > (array.ndim or 0)  # in a loop, it could go on growing
+    return just(replace(array, ndim=None if has_grown else ndim))
 
 
 def _field(array: ArrayView, name: str) -> Value:
@@ -173,9 +178,9 @@ def _attribute(owner: Any, name: str) -> Value:
     match owner:
         case ArrayView(dtype=np.dtype(names=tuple(names))) if name in names:
             return _field(owner, name)
-        case ArrayView(ndim=int(ndim)) if name == "shape":
-            return just(Items((NUMBER,) * min(ndim, 1))) if ndim == 1 else NUMBER
-        case ArrayView() if name in _FACTS or name == "shape":
+        case ArrayView() if name in ("shape", "strides"):
+            return just(Several(NUMBER))
+        case ArrayView() if name in _FACTS:
             return NUMBER
         case ArrayView() if name in _VIEWS:
             return just(owner)

@@ -18,8 +18,9 @@ def read(array: Any, part: Any = None) -> Any:
     """Mark an argument of a kernel or function as one that is only read, and only at `part`.
 
     The task still gets all of `array`. A `Scheduler` and `check_races` take the declaration on
-    trust, in place of what they would infer. `part` is an index of ints, slices and ranges, or
-    a host array of row numbers. For a tuple or list, each of its arrays is marked.
+    trust, in place of what they would infer. `part` is an index of ints, slices and ranges; or
+    whole rows, as a host array of their numbers or as the `Indices` that lie in them. For a tuple
+    or list, each of its arrays is marked.
     """
     return _declare(array, part, writes=False)
 
@@ -45,8 +46,10 @@ def _declare(value: Any, part: Any, *, writes: bool) -> Any:
 def _views(array: Array, part: Any) -> list[Array]:
     if part is None:
         return [array]
-    if isinstance(part, Indices | np.ndarray | list):
-        return row_runs(array, _rows(part.ids if isinstance(part, Indices) else part, array))
+    if isinstance(part, Indices):
+        part = part.ids if part.ids.ndim == 1 else part.ids[:, 0]
+    if isinstance(part, np.ndarray | list):
+        return row_runs(array, _rows(part, array))
     index = tuple(map(_basic_index, part if isinstance(part, tuple) else (part,)))
     return [array[index if Ellipsis in index else (*index, ...)]]  # a view, even of one element
 

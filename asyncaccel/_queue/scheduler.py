@@ -67,7 +67,7 @@ class Scheduler(MemoryMethods, WorkMethods):
     It is used like a `Queue`. A task follows the earlier tasks that it conflicts with: those whose
     array arguments share an element with its own, if one of the two may write there. The others
     run concurrently, and a failure stops only the tasks that follow the failed one. Each call
-    that gives a Task also takes `priority=`; among the tasks that are ready, a lower one runs first.
+    that gives a Task also takes `priority=`; of the tasks that are ready, a lower one runs first.
 
     Args:
         device: As for `asyncaccel.device`.
@@ -187,7 +187,7 @@ class Scheduler(MemoryMethods, WorkMethods):
         return self._at(priority, WorkMethods.host_task, fn, *args, **options)
 
     def marker(self, *, priority: int = 0, **options: Unpack[_Options]) -> Task[None]:
-        """A Task that follows all earlier work that is not detached, and precedes all later work."""
+        """A Task that follows all earlier work, unless detached, and precedes all later work."""
         return self._at(priority, WorkMethods.marker, **options)
 
     def to_host(

@@ -30,7 +30,7 @@ class _SharedLane(CpuLane):
 
 
 class CpuSpread(Spread):
-    """One worker with several threads. Whichever is free takes the most urgent job that is ready."""
+    """One worker with several threads. Whichever is free takes the most urgent ready job."""
 
     def __init__(self, backend: Backend, width: int, threads: int) -> None:
         self._worker: Any = _native.Worker(width, threads)

@@ -72,7 +72,7 @@ class CudaSpread(Spread):
             self._continued[chain] = True
         loads[lane] += 1
         self._last[lane], self._continued[task] = task, False
-        if operation.follows_all:
+        if operation.follows_all and not task._group.internal:  # a join is a marker too
             self._fenced.update(self._last)
         self._fenced.discard(lane)
         return lane
