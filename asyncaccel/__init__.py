@@ -28,7 +28,7 @@ from ._kernel import (
     kernel,
     local_array,
 )
-from ._queue import Queue, Scheduler, Statistics, read, write
+from ._queue import Graph, Queue, Scheduler, Statistics, read, write
 from ._task import Task, all_of, elapsed
 from ._task.errors import (
     ClosedError,
@@ -58,6 +58,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Faces",
+    "Graph",
     "Grid",
     "Halo",
     "Indices",

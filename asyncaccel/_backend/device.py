@@ -13,8 +13,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from .._kernel import Kernel, Op
 from .._task import Lane, Operation, Task
+from .._task.operation import current_rank
 from .arrays import Array
 from .spread import Spread
+from .stretch import Member, Stretch
 
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
@@ -37,11 +39,12 @@ class MemoryInfo(NamedTuple):
 class DeviceLane(Lane):
     """A queue's share of a device. It goes back to a pool when closed or collected."""
 
-    __slots__ = ("backend", "device", "priority")
+    __slots__ = ("backend", "device", "priority", "rank")
 
     def __init__(self, backend: Backend, priority: int) -> None:
         self.backend = backend
         self.device = backend.device
+        self.rank = current_rank.get()
         self.priority = max(-_PRIORITY_LIMIT, min(_PRIORITY_LIMIT, priority))
 
     @property
@@ -150,6 +153,17 @@ class Backend(ABC):
     @abstractmethod
     def fill(self, array: Array, item: NDArray[Any]) -> Operation:
         """Write the bytes of the 0-d `item` to every element."""
+
+    @abstractmethod
+    def make_ready(self, operation: Operation) -> bool:
+        """Say whether it can be part of a stretch, and if so do what its first start would.
+
+        Its prerequisites have ended, and their failure is raised here.
+        """
+
+    @abstractmethod
+    def stretch(self, members: Sequence[Member], lane: DeviceLane) -> Stretch:
+        """Join operations that are ready. May block. `lane` is only for its settings."""
 
     @abstractmethod
     def marker(self) -> Operation: ...

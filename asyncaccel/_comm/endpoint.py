@@ -25,6 +25,7 @@ from .._task import (
 )
 from .._task.errors import ClosedError, CommError
 from .._task.internal import defer
+from .reservation import Room
 from .staging import gpu_of, side_lane
 
 if TYPE_CHECKING:
@@ -169,6 +170,9 @@ class Endpoint:
             raise ClosedError(f"the Comm is closed on rank {self.rank}; use another, or a dup()")
         if self.culprit is not None:
             raise self.broken_error()
+
+    def reserve(self) -> Room:
+        return Room(self)
 
     def broken_error(self) -> CommError:
         how, cause = self._how_it_broke

@@ -32,6 +32,10 @@ class Communication(Procedure):
     def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
         """The steps of one run, which must see each of its `claims` to its end."""
 
+    @property
+    def outside_order(self) -> Endpoint:
+        return self.endpoint
+
     def submitted(self, task: Task[Any]) -> None:
         self.endpoint.claims[task] = self.claim(task)
 

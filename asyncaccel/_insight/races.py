@@ -37,6 +37,7 @@ class RaceChecker(Observer):
         self._nodes: WeakKeyDictionary[Task[Any], Node] = WeakKeyDictionary()
         self._books: WeakKeyDictionary[Group, _Books] = WeakKeyDictionary()
         self._conflicts: Conflicts[Node] = Conflicts()
+        self._recordings: WeakKeyDictionary[Group, RaceChecker] = WeakKeyDictionary()
 
     def proposing(
         self, task: Task[Any], queue: BaseQueue, detached: bool, after: tuple[Task[Any], ...]
@@ -51,6 +52,14 @@ class RaceChecker(Observer):
         if not detached:
             order.add(node, operation, touched, task._essential)
             node.forgetters.append(order.forget)
+
+    def recording(
+        self, task: Task[Any], queue: BaseQueue, detached: bool, after: tuple[Task[Any], ...]
+    ) -> None:
+        # Recorded tasks can race with each other; with the rest, only their replays can.
+        if task._group not in self._recordings:
+            self._recordings[task._group] = RaceChecker()
+        self._recordings[task._group].proposing(task, queue, detached, after)
 
     def submitting(
         self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]

@@ -9,7 +9,9 @@ from .._task.failure import Failure
 
 COPY: Routine
 AWAIT_HANDLE: Routine
+RUN_PASSES: Routine
 SUCCEEDED: int
+WITHDRAWN: int
 NO_THREAD: int
 NO_MEMORY: int
 
@@ -125,6 +127,31 @@ def launch(
 
     `kernel.express` maps signatures to (operation, routine).
     """
+
+@final
+class Program:
+    """A graph of routines that up to `crew` threads run, each routine on up to `threads`.
+
+    A node is (routine, words, extent, grain, priority, the positions of earlier nodes to follow).
+    """
+
+    def __new__(cls, nodes: tuple[tuple[Any, ...], ...], threads: int, crew: int, /) -> Program: ...
+
+@final
+class Passes:
+    """`count` runs of a program: one job of `RUN_PASSES` over `words`, with an extent of 1.
+
+    The jobs of one program must not overlap.
+    """
+
+    #: Once the job has failed: the position of the node, and the passes that had not begun.
+    failed_node: int
+    not_begun: int
+    @property
+    def words(self) -> bytes: ...
+    def __new__(cls, program: Program, count: int, priority: int, /) -> Passes: ...
+    def withdraw(self) -> bool:
+        """Drop the passes that have not begun, if any. The job then fails with `WITHDRAWN`."""
 
 def pack(
     values: tuple[Any, ...], describe: Callable[[Any], tuple[Any, ...]] | None = None, /

@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "core.h"
+
 #define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
 /* ---- module.c ---- */
@@ -21,6 +23,8 @@ extern PyObject *aa_zero;
 
 void aa_free_object(void *object);
 
+/* Reads (routine, words, extent, grain), which must outlive the work. */
+bool aa_read_work(PyObject *const *args, aa_work *work);
 /* False for one that a forked child inherited. */
 bool aa_is_live_worker(PyObject *worker);
 /* `Worker.submit`; `work` is its last four arguments. */
@@ -38,6 +42,10 @@ bool aa_pack_after(const int64_t *leading, int leading_count, PyObject *values, 
                    PyObject **words);
 PyObject *aa_pack(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *aa_address(PyObject *module, PyObject *array);
+
+/* ---- program_types.c ---- */
+
+bool aa_add_program_types(PyObject *module);
 
 /* ---- task_fields.c ---- */
 

@@ -16,6 +16,7 @@
 /* Error words of the core itself. A routine's own words are any others but 0. */
 #define AA_NO_THREAD INT64_MIN
 #define AA_NO_MEMORY (INT64_MIN + 1)
+#define AA_WITHDRAWN (INT64_MIN + 2)
 
 /* ---- system.c ---- */
 
@@ -67,6 +68,22 @@ typedef struct {
 
 int64_t aa_run(const aa_work *, int threads, int priority, aa_scratch *);
 void aa_split_reset(void);
+int64_t aa_chunk_size(const aa_work *, int64_t count, int threads);
+
+/* A request for threads of the pool. Each that comes calls `join`; the first to return closes the request. */
+typedef struct aa_team {
+    void (*join)(struct aa_team *, int arrival);
+    int priority, wanted, joined;
+    atomic_int helpers;
+    atomic_bool is_open;
+    struct aa_team *next;
+} aa_team;
+
+/* Asks for helpers until the team has `wanted` of them. May be repeated. */
+void aa_call_helpers(aa_team *);
+/* Returns once all have left. */
+void aa_dismiss_helpers(aa_team *);
+bool aa_helpers_needed_before(int priority);
 
 /* ---- worker.c: starts each job when the jobs before it have ended ---- */
 
@@ -121,6 +138,7 @@ aa_job *aa_reap(void);
 bool aa_has_ended_jobs(void);
 /* Starts no more jobs; true if the running ones end within `timeout` nanoseconds. */
 bool aa_halt(int64_t timeout);
+bool aa_is_halted(void);
 /* For a forked child, which has none of the threads. */
 void aa_worker_reset(void);
 

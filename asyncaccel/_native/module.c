@@ -5,7 +5,7 @@
 #include <string.h>
 #include <structmember.h>
 
-#include "core.h"
+#include "program.h"
 
 struct aa_names aa_names;
 PyObject *aa_zero;
@@ -131,7 +131,7 @@ static PyObject *worker_set_threads(Worker *self, PyObject *threads) {
     Py_RETURN_NONE;
 }
 
-static bool read_work(PyObject *const *args, aa_work *work) {
+bool aa_read_work(PyObject *const *args, aa_work *work) {
     PyObject *routine = args[0], *extent = args[2];
     if (routine == Py_None) return true;
     if (!Py_IS_TYPE(routine, routine_type)) return wrong_arguments("submit");
@@ -153,7 +153,7 @@ bool aa_is_live_worker(PyObject *worker) { return Py_IS_TYPE(worker, worker_type
 PyObject *aa_submit_job(PyObject *worker, PyObject *owner, PyObject *const *after, Py_ssize_t after_count, PyObject *priority,
                         bool essential, PyObject *const *work) {
     aa_job filled = {.priority = (int32_t)PyLong_AsLong(priority), .essential = essential};
-    if (PyErr_Occurred() || !read_work(work, &filled.work)) return NULL;
+    if (PyErr_Occurred() || !aa_read_work(work, &filled.work)) return NULL;
     bool well_typed = aa_is_live_worker(worker);
     for (Py_ssize_t k = 0; k < after_count; k++) well_typed &= Py_IS_TYPE(after[k], job_type);
     if (!well_typed) return wrong_arguments("submit");
@@ -305,6 +305,8 @@ PyMODINIT_FUNC PyInit__core(void) {
         add_type(module, &aa_task_fields_spec, &aa_task_fields_type) && add_type(module, &aa_function_spec, &function_type) &&
         add_type(module, &worker_spec, &worker_type) && add(module, "COPY", new_routine(aa_copy, NULL, 0, NULL)) &&
         add(module, "AWAIT_HANDLE", new_routine(aa_await_handle, NULL, 0, NULL)) &&
+        add(module, "RUN_PASSES", new_routine(aa_run_passes, NULL, 0, NULL)) && aa_add_program_types(module) &&
+        add(module, "WITHDRAWN", PyLong_FromLongLong(AA_WITHDRAWN)) &&
         add(module, "SUCCEEDED", PyLong_FromLong(AA_SUCCEEDED)) && add(module, "NO_THREAD", PyLong_FromLongLong(AA_NO_THREAD)) &&
         add(module, "NO_MEMORY", PyLong_FromLongLong(AA_NO_MEMORY)) && reset(module, NULL))
         return module;

@@ -3,6 +3,7 @@
  * Chunk boundaries depend only on the range, the grain and the thread count. Who runs a chunk depends on
  * timing, but a reduction keeps one partial result for each chunk, so its bits do not.
  */
+#include <limits.h>
 #include <stdlib.h>
 
 #include "core.h"
@@ -21,19 +22,19 @@ typedef struct {
 } share;
 
 typedef struct team {
+    aa_team request; /* first, so that a request is its team */
     const aa_work *work;
     int64_t begin, end, chunk_size, stride;
     char *partials;
-    int share_count, priority, vacancies, joined;
-    atomic_int helpers;
+    int share_count;
     _Atomic int64_t error;
-    struct team *next;
     share shares[MAX_SHARES];
 } team;
 
 static pthread_mutex_t lock;
 static pthread_cond_t team_opened, helper_left;
-static _Atomic(team *) open_teams; /* most urgent first */
+static _Atomic(aa_team *) open_teams; /* most urgent first */
+static atomic_int most_urgent = INT_MAX;
 static int pool_size, sleeping;
 
 void aa_split_reset(void) {
@@ -41,12 +42,13 @@ void aa_split_reset(void) {
     aa_init_condition(&team_opened);
     aa_init_condition(&helper_left);
     open_teams = NULL;
+    most_urgent = INT_MAX;
     pool_size = sleeping = 0;
 }
 
 static int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 
-static int64_t chunk_size(const aa_work *work, int64_t count, int threads) {
+int64_t aa_chunk_size(const aa_work *work, int64_t count, int threads) {
     if (work->grain) {
         int64_t smallest = work->routine->merge ? divide_up(count, MAX_PARTIALS) : 1;
         return work->grain > smallest ? work->grain : smallest;
@@ -69,24 +71,33 @@ static int64_t run_chunk(team *team, share *share) {
     return size;
 }
 
-static void close_team(team *closing) {
-    if (open_teams == closing) open_teams = closing->next;
-    for (team *before = open_teams; before; before = before->next)
-        if (before->next == closing) before->next = closing->next;
+static void run_shares(aa_team *request, int first) {
+    team *joined = (team *)request;
+    for (int k = 0; k < joined->share_count; k++)
+        while (run_chunk(joined, &joined->shares[(first + k) % joined->share_count])) {}
 }
+
+static void close_team(aa_team *closing) {
+    if (!closing->is_open) return;
+    closing->is_open = false;
+    if (open_teams == closing) open_teams = closing->next;
+    for (aa_team *before = open_teams; before; before = before->next)
+        if (before->next == closing) before->next = closing->next;
+    most_urgent = open_teams ? open_teams->priority : INT_MAX;
+}
+
+bool aa_helpers_needed_before(int priority) { return most_urgent < priority; }
 
 static void *help(void *unused) {
     (void)unused;
     aa_lock(&lock);
     for (bool needed = true; needed || open_teams;) {
-        team *team = open_teams;
+        aa_team *team = open_teams;
         if (team) {
-            int first = ++team->joined;
-            team->helpers++;
-            if (--team->vacancies == 0) close_team(team);
+            int arrival = team->joined = team->joined % team->wanted + 1;
+            if (++team->helpers == team->wanted) close_team(team);
             pthread_mutex_unlock(&lock);
-            for (int k = 0; k < team->share_count; k++)
-                while (run_chunk(team, &team->shares[(first + k) % team->share_count])) {}
+            team->join(team, arrival);
             aa_lock(&lock);
             close_team(team);
             team->helpers--; /* the leader may now return, and the team is on its stack */
@@ -106,22 +117,29 @@ static void *help(void *unused) {
     return NULL;
 }
 
-static void call_helpers(team *opening) {
+void aa_call_helpers(aa_team *opening) {
     aa_lock(&lock);
-    team *before = NULL;
-    for (team *other = open_teams; other && other->priority <= opening->priority; other = other->next) before = other;
+    if (opening->is_open || opening->helpers >= opening->wanted) {
+        pthread_mutex_unlock(&lock);
+        return;
+    }
+    opening->is_open = true;
+    aa_team *before = NULL;
+    for (aa_team *other = open_teams; other && other->priority <= opening->priority; other = other->next) before = other;
     opening->next = before ? before->next : open_teams;
     if (before) before->next = opening;
     else open_teams = opening;
-    while (pool_size < opening->vacancies && aa_start_thread(help, NULL)) pool_size++;
+    most_urgent = open_teams->priority;
+    while (pool_size < opening->wanted && aa_start_thread(help, NULL)) pool_size++;
     bool wake = sleeping > 0;
     pthread_mutex_unlock(&lock);
     if (wake) pthread_cond_broadcast(&team_opened);
 }
 
-static void dismiss_helpers(team *team) {
+void aa_dismiss_helpers(aa_team *team) {
     aa_lock(&lock);
     close_team(team);
+    team->wanted = 0; /* or a helper that is still there could call others */
     pthread_mutex_unlock(&lock);
     for (int64_t began = aa_now(); team->helpers && aa_spin_again(began, 4 * AA_SPIN_NS);) {}
     if (!team->helpers) return;
@@ -134,14 +152,13 @@ static int64_t run_range(const aa_work *work, int64_t begin, int64_t end, int th
                          int64_t stride) {
     team team; /* not cleared: the unused shares are most of it */
     team.work = work, team.begin = begin, team.end = end, team.partials = partials, team.stride = stride;
-    team.chunk_size = chunk_size(work, end - begin, threads);
+    team.chunk_size = aa_chunk_size(work, end - begin, threads);
     int64_t chunks = divide_up(end - begin, team.chunk_size);
     if (chunks <= 1) return chunks ? work->routine->chunk(work->words, begin, end, partials) : 0;
 
-    team.priority = priority, team.joined = 0;
-    team.vacancies = (chunks < threads ? (int)chunks : threads) - 1;
-    team.share_count = team.vacancies < MAX_SHARES ? team.vacancies + 1 : MAX_SHARES;
-    atomic_init(&team.helpers, 0);
+    int wanted = (chunks < threads ? (int)chunks : threads) - 1;
+    team.request = (aa_team){.join = run_shares, .priority = priority, .wanted = wanted};
+    team.share_count = wanted < MAX_SHARES ? wanted + 1 : MAX_SHARES;
     atomic_init(&team.error, 0);
     int64_t share_size = divide_up(chunks, team.share_count);
     for (int k = 0; k < team.share_count; k++) {
@@ -150,18 +167,18 @@ static int64_t run_range(const aa_work *work, int64_t begin, int64_t end, int th
     }
 
     float estimate = work->routine->ns_per_index;
-    bool can_share = team.vacancies > 0;
+    bool can_share = wanted > 0;
     bool shared = can_share && (estimate < 0 || estimate * (float)(end - begin) > WORTH_SHARING_NS);
-    if (shared) call_helpers(&team);
+    if (shared) aa_call_helpers(&team.request);
     int64_t started = aa_now(), own_indices = 0;
     for (int k = 0; k < team.share_count; k++)
         for (int64_t size; (size = run_chunk(&team, &team.shares[k]));) {
             own_indices += size;
             /* The estimate came from other arguments, and may be far too low. */
-            if (can_share && !shared && aa_now() - started > 2 * WORTH_SHARING_NS) call_helpers(&team), shared = true;
+            if (can_share && !shared && aa_now() - started > 2 * WORTH_SHARING_NS) aa_call_helpers(&team.request), shared = true;
         }
     if (own_indices) work->routine->ns_per_index = (float)(aa_now() - started) / (float)own_indices;
-    if (shared) dismiss_helpers(&team);
+    if (shared) aa_dismiss_helpers(&team.request);
     return team.error;
 }
 
@@ -183,7 +200,7 @@ int64_t aa_run(const aa_work *work, int threads, int priority, aa_scratch *scrat
     int64_t chunks = 0;
     for (int64_t phase = 0; merge && phase < phase_count; phase++) {
         int64_t count = bounds[phase + 1] - bounds[phase];
-        chunks += count ? divide_up(count, chunk_size(work, count, threads)) : 0;
+        chunks += count ? divide_up(count, aa_chunk_size(work, count, threads)) : 0;
     }
     if (!reserve(scratch, chunks * stride)) return AA_NO_MEMORY;
 
@@ -193,7 +210,7 @@ int64_t aa_run(const aa_work *work, int threads, int priority, aa_scratch *scrat
         if (!count) continue;
         int64_t error = run_range(work, bounds[phase], bounds[phase + 1], threads, priority, partials, stride);
         if (error) return error;
-        if (partials) partials += divide_up(count, chunk_size(work, count, threads)) * stride;
+        if (partials) partials += divide_up(count, aa_chunk_size(work, count, threads)) * stride;
     }
     return merge ? merge(work->words, chunks, stride, scratch->bytes) : 0;
 }

@@ -20,7 +20,7 @@ static _Atomic(aa_job *) first_ended;
 static aa_job *last_ended;
 static int64_t submitted;
 static atomic_int running;
-static bool halted;
+static atomic_bool halted;
 static unsigned generation; /* counts forks */
 
 static void *serve(void *worker);
@@ -247,6 +247,8 @@ bool aa_halt(int64_t timeout) {
     for (int64_t deadline = aa_now() + timeout; running && aa_now() < deadline;) aa_bell_doze(aa_bell_rings(), 1000000);
     return !running;
 }
+
+bool aa_is_halted(void) { return halted; }
 
 void aa_worker_reset(void) {
     pthread_mutex_init(&lock, NULL);

@@ -3,6 +3,7 @@
 from .base import BaseQueue, Statistics
 from .declare import read, write
 from .queue import Queue
+from .replay import Graph
 from .scheduler import Scheduler
 
-__all__ = ["BaseQueue", "Queue", "Scheduler", "Statistics", "read", "write"]
+__all__ = ["BaseQueue", "Graph", "Queue", "Scheduler", "Statistics", "read", "write"]

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .._backend import Device, DeviceLane
 from .._task import After, Group, Operation, Task, dependencies, drain, graph, process
@@ -17,6 +17,9 @@ from .._task.graph import observers
 from .._task.loops import attach_running_loop
 from .._task.progress import block_on, progress
 from .orders import Order
+
+if TYPE_CHECKING:
+    from .replay.recording import Recording
 
 _numbers = itertools.count(1)
 #: Called whenever a queue is opened.
@@ -45,6 +48,8 @@ class BaseQueue(ABC):
         self._blocking = blocking or os.environ.get("ASYNCACCEL_BLOCKING", "0") not in ("", "0")
         self._generation = process.generation
         self._closed = False
+        #: Takes the calls inside a `record` block.
+        self._recording: Recording | None = None
         #: The task that last kept a blocking queue from blocking.
         self._obstacle: Task[Any] | None = None
         attach_running_loop()
@@ -110,9 +115,11 @@ class BaseQueue(ABC):
         detached: bool = False,
         essential: bool = False,
     ) -> Task[Any]:
-        earlier = () if after is None else dependencies(after)
-        if self._closed or self._generation != process.generation:
+        if self._recording is not None or self._generation != process.generation:
             self._check_usable()
+            if recording := self._recording:
+                return recording.add(operation, after, name, keep, detached, essential)
+        earlier = () if after is None else dependencies(after)
         if self._has_foreign_work:
             foreign, keep = self._backend.caller_work(self._lane, keep)
             earlier = (*earlier, *foreign)

@@ -21,7 +21,7 @@ class MemoryMethods(BaseQueue):
         Like the other new arrays, it is valid for later work on this queue, and elsewhere
         `after=queue.marker()`. `pitched` starts each row at a multiple of 512 bytes.
         """
-        self._check_usable()
+        self._check_can_allocate()
         shape, dtype = checked_shape(shape), checked_dtype(dtype)
         if not pitched or len(shape) < 2 or 0 in shape:
             return self._backend.empty(self._lane, shape, dtype)
@@ -48,8 +48,15 @@ class MemoryMethods(BaseQueue):
         return self.zeros(array.shape, array.dtype if dtype is None else dtype)
 
     def _full(self, shape: Shape, item: NDArray[Any]) -> Array:
-        self._check_usable()
+        self._check_can_allocate()
         return self._initialised(*self._backend.full(self._lane, checked_shape(shape), item))
+
+    def _check_can_allocate(self) -> None:
+        self._check_usable()
+        if self._recording is not None:
+            raise self._recording.refuse(
+                "a graph cannot allocate", "make the array before the `with` block"
+            )
 
     def _initialised(self, array: Array, filling: Operation | None) -> Array:
         if filling is not None:
@@ -61,7 +68,7 @@ class MemoryMethods(BaseQueue):
 
         For an upload in queue order and without the extra copy, use `empty` and `memcpy`.
         """
-        self._check_usable()
+        self._check_can_allocate()
         if is_array(host) and not isinstance(host := as_array(host), np.ndarray):
             raise TypeError(
                 "to_device takes host data, and this array is on a GPU; "
@@ -82,6 +89,10 @@ class MemoryMethods(BaseQueue):
         keep: object = None,
     ) -> Task[NDArray[Any]]:
         """A Task for a NumPy copy of `array`: a new one, or `out`."""
+        if out is None and self._recording is not None:
+            raise self._recording.refuse(
+                "a replay gives no results", "pass to_host a host array as out="
+            )
         source = as_array(array)
         target = np.empty(source.shape, source.dtype) if out is None else as_array(out, "out")
         if not isinstance(target, np.ndarray):

@@ -14,12 +14,13 @@ from .._backend.select import device_of_stream
 from .._task import Operation, Task, graph
 from .memory import MemoryMethods
 from .orders import InSequence, Order
+from .replay import ReplayMethods
 from .work import WorkMethods
 
 _MAX_THREADS = 1024
 
 
-class Queue(MemoryMethods, WorkMethods):
+class Queue(MemoryMethods, WorkMethods, ReplayMethods):
     """Runs tasks on one device, in the order of their submission.
 
     It is a CUDA stream, or a CPU worker, and cheap enough to open one for each pipeline or request.

@@ -9,13 +9,15 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike, NDArray
 
-from .._backend import Array, Device
+from .._backend import Array, Device, DeviceLane
 from .._backend import device as find_device
 from .._backend.device import Shape
 from .._kernel import Extent, Kernel, Op
 from .._task import After, Operation, Task
 from .memory import MemoryMethods
 from .orders import ByConflict, Order
+from .replay import Graph, ReplayMethods
+from .replay.script import Script
 from .schedule import Schedule
 from .work import Ranks, WorkMethods
 
@@ -61,7 +63,7 @@ class _Call(threading.local):
     priority = 0
 
 
-class Scheduler(MemoryMethods, WorkMethods):
+class Scheduler(MemoryMethods, WorkMethods, ReplayMethods):
     """Runs tasks on one device in any order that gives the results of their submission order.
 
     It is used like a `Queue`. A task follows the earlier tasks that it conflicts with: those whose
@@ -105,6 +107,18 @@ class Scheduler(MemoryMethods, WorkMethods):
 
     def _new_order(self) -> Order[Any]:
         return ByConflict(self._infer)
+
+    def _orders(self, script: Script) -> bool:
+        return self._infer and script.conflicts_with_itself
+
+    def _lane_for(self, task: Task[Any], order: tuple[Task[Any], ...], priority: int) -> DeviceLane:
+        return self._spread.lane_for(task, order, priority)
+
+    def _step_settled(self, task: Task[Any]) -> None:
+        self._spread.retire(task)
+
+    def _priority_of_call(self) -> int:
+        return self._call.priority
 
     def _free_lanes(self) -> None:
         self._obstacle = None
@@ -189,6 +203,12 @@ class Scheduler(MemoryMethods, WorkMethods):
     def marker(self, *, priority: int = 0, **options: Unpack[_Options]) -> Task[None]:
         """A Task that follows all earlier work, unless detached, and precedes all later work."""
         return self._at(priority, WorkMethods.marker, **options)
+
+    def replay(
+        self, graph: Graph, times: int = 1, *, priority: int = 0, **options: Unpack[_Options]
+    ) -> Task[None]:
+        """As `Queue.replay`. It conflicts with whatever one of the graph's tasks does."""
+        return self._at(priority, ReplayMethods.replay, graph, times, **options)
 
     def to_host(
         self,

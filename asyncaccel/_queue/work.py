@@ -82,6 +82,10 @@ class WorkMethods(BaseQueue):
         """
         if op is None:
             raise TypeError("op must be an operator such as aa.SUM, not None; or use `launch`")
+        if out is None and self._recording is not None:
+            raise self._recording.refuse(
+                "a replay gives no results", "pass out=, an array for the values of the reduction"
+            )
         backend, lane = self._backend, self._lane
         if comm is None or comm.size == 1:
             reduction = backend.reduce(kernel, extent, args, op, out, block, grain, lane)
@@ -189,7 +193,7 @@ class WorkMethods(BaseQueue):
 
 
 def _with_tasks(after: After, args: tuple[Any, ...]) -> tuple[Task[Any], ...]:
-    return (*dependencies(after), *(arg for arg in args if isinstance(arg, Task)))
+    return (*dependencies(after, recorded=True), *(arg for arg in args if isinstance(arg, Task)))
 
 
 def _check_function(fn: Any) -> None:

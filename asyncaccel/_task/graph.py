@@ -78,6 +78,11 @@ def flush() -> None:
         wake()
 
 
+def release(held: object) -> None:
+    """Keep `held` until the next `flush`, so that no destructor runs under the lock."""
+    _released.append(held)
+
+
 def after_unlock(call: Callable[[], object]) -> None:
     """Have `call`, which must not raise, called at the next `flush`."""
     _wakeups.append(call)
@@ -200,6 +205,14 @@ def hold(task: Task[Any], until: Task[Any]) -> None:
     task._predecessors += (until,)
     _link(until, task)
     _ready.append(task)
+
+
+def follow(task: Task[Any], order: tuple[Task[Any], ...]) -> None:
+    """Add to the order of a task that is held. None of `order` may have failed."""
+    task._predecessors = order + task._predecessors
+    task._ordered, task._cursor = task._ordered + len(order), 0
+    for earlier in order:
+        _link(earlier, task)
 
 
 def suspend(task: Task[Any], until: Task[Any], resume: Callable[[], None]) -> None:
@@ -332,9 +345,12 @@ def withdraw(tasks: Iterable[Task[Any]], reason: str, *, abandon: bool = False) 
     # Latest first, or a worker would skip the later ones before they could be withdrawn.
     for task in reversed(list(tasks)):
         operation = task._operation
-        if task._resolved or task._essential:
+        in_part = None if task._state == HELD else operation.interrupt(task, reason, abandon)
+        if task._resolved or task._essential or in_part is False:
             continue
-        if task._state == ISSUED:
+        if in_part:
+            withdrawn.append(task)
+        elif task._state == ISSUED:
             if task._lane.withdraw(task):
                 withdrawn.append(task)
         elif task._state == HELD:

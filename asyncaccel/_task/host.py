@@ -29,6 +29,8 @@ def arrays_in(values: Sequence[Any]) -> Iterator[Any]:
 class HostCall(Operation):
     """Calls a function on a host thread. A Task among the arguments stands for its result."""
 
+    needs_loop = False
+
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...] = ()) -> None:
         self.function = function
         self.args = args
@@ -41,6 +43,15 @@ class HostCall(Operation):
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return split_operands(operands_in(self.args))
+
+    def on_this_loop(self) -> HostCall:
+        """The same call, for the calling thread's event loop if it has one."""
+        try:
+            call = host_call(self.function, ())
+        except Error:
+            return self
+        vars(call).update({**vars(self), **vars(call), "args": self.args})
+        return call
 
     def arguments(self) -> list[Any]:
         return [arg._value if isinstance(arg, Task) else undeclared(arg) for arg in self.args]
@@ -74,8 +85,9 @@ _awaiting: contextvars.ContextVar[Callable[[], Task[Any] | None]] = contextvars.
 
 
 def calling_task() -> Task[Any] | None:
-    """The host task whose function is calling, if there is one."""
-    return getattr(_running, "task", None) or _awaiting.get(lambda: None)()
+    """The host task whose function is calling, or the replay that it is part of, if any."""
+    task: Task[Any] | None = getattr(_running, "task", None) or _awaiting.get(lambda: None)()
+    return task and (task._group.acts_for or task)
 
 
 def _run_on_this_thread(task: Task[Any]) -> None:
@@ -94,6 +106,8 @@ def _run_on_this_thread(task: Task[Any]) -> None:
 
 class _LoopCall(HostCall):
     """Awaits an `async def` on the loop that submitted it."""
+
+    needs_loop = True
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__(function, args)

@@ -64,6 +64,26 @@ def defer(function: Callable[[], object]) -> None:
     graph.submit(Task(_Deferred(function), _internal), (), ())
 
 
+class _Checkpoint(Operation):
+    label = "checkpoint"
+    tolerant = True
+
+    def __init__(self, then: Callable[[], object] | None) -> None:
+        self._then = then
+
+    def start(self, task: Task[Any]) -> None:
+        graph.finish(task)
+        if self._then is not None:
+            self._then()
+
+
+def checkpoint(order: tuple[Task[Any], ...], then: Callable[[], object] | None = None) -> Task[Any]:
+    """A task that succeeds once `order` has settled, and calls `then`. The lock must be held."""
+    task: Task[Any] = Task(_Checkpoint(then), _internal)
+    graph.submit(task, order, ())
+    return task
+
+
 class Procedure(Operation):
     """An operation in several steps, written as a generator.
 

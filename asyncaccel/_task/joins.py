@@ -56,7 +56,9 @@ def all_of(
     """
     items = list(tasks)
     for item in items:
-        if not isinstance(item, Task):
+        if type(item) is not Task:
+            if isinstance(item, Task):
+                item._check_real()
             raise TypeError(
                 f"all_of takes asyncaccel Tasks, not {type(item).__name__}; "
                 "use asyncio.gather for coroutines and futures"

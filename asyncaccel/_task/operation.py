@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from .failure import Report
 
@@ -81,6 +81,18 @@ class Operation(ABC):
         """Take back work that has started, if that leaves no trace, and say whether it did."""
         return False
 
+    def interrupt(self, task: Task[Any], reason: str, abandon: bool) -> bool | None:
+        """Withdraw the parts of started work that have not started, and say whether there were any.
+
+        The task keeps its place until the rest has ended. None if the work has no such parts.
+        """
+        return None
+
+    @property
+    def outside_order(self) -> OutsideOrder | None:
+        """Where its tasks claim a place as they are submitted, if anywhere."""
+        return None
+
     def dropped(self, task: Task[Any]) -> None:  # noqa: B027
         """Hear that the task was skipped, withdrawn, recalled or abandoned."""
 
@@ -90,6 +102,31 @@ class Operation(ABC):
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
         """Why the task cannot end while the calling thread blocks, if that is so."""
         return None
+
+
+class OutsideOrder(Protocol):
+    """An order of submission that spans queues: a communicator's."""
+
+    def check_usable(self) -> None: ...
+
+    def reserve(self) -> Reservation: ...
+
+
+class Reservation(ABC):
+    """Lets work that is submitted inside its `with` block take a place that was left earlier.
+
+    It must run after what was submitted before `leave_room`, and before what came next.
+    """
+
+    @abstractmethod
+    def leave_room(self, repeats: int) -> None:
+        """Leave room for `repeats` times what has been submitted since this was made."""
+
+    @abstractmethod
+    def __enter__(self) -> None: ...
+
+    @abstractmethod
+    def __exit__(self, *exception: object) -> None: ...
 
 
 class Lane(ABC):
@@ -126,6 +163,11 @@ class Observer:
     ) -> None:
         """Called with the lock held, before the graph changes. It may refuse a task of no queue."""
 
+    def recording(
+        self, task: Task[Any], queue: Any, detached: bool, after: tuple[Task[Any], ...]
+    ) -> None:
+        """Like `proposing`, for a task that is only recorded. Its group is its recording's."""
+
     def settling(self, task: Task[Any]) -> None:
         """Called with the lock held, while the task still has its operation."""
 
@@ -138,6 +180,9 @@ class Observer:
 
 class Group(Report):
     """The unfinished tasks and the unseen failures of one queue or communicator."""
+
+    #: The task whose steps these are, if the group is one replay's.
+    acts_for: Task[Any] | None = None
 
     def __init__(self, description: str, *, internal: bool = False) -> None:
         super().__init__()

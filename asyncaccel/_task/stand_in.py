@@ -40,6 +40,12 @@ class StandIn:
         graph.on_busy = None
         self._roused.set()
 
+    def look_in(self) -> None:
+        """See to `discarded` soon, even if there is no task."""
+        with graph.lock:
+            if self.discarded and graph.on_busy is not None and not graph.closed:
+                self._rouse()
+
     def _serve(self) -> None:
         quiet_ticks = 0
         while not self._stopping:

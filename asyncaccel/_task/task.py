@@ -143,6 +143,9 @@ class Task(_native.TaskFields, Generic[T_co]):
             state = "done" if self._failure is None else f"raised {type(self._value).__name__}"
         return f"<Task {self.name!r} on {self._group.description}: {state}>"
 
+    def _check_real(self) -> None:
+        """Raises for a task that was only recorded."""
+
     def _span(self) -> tuple[float, float]:
         if not self._timed:
             raise Error(f"{self._describe()} was not timed; submit it with timed=True")
@@ -176,11 +179,11 @@ def source_line(code: CodeType, offset: int) -> str:
 _native.connect(graph, Task, _OVER, _PACKAGE)
 
 
-def dependencies(after: After) -> tuple[Task[Any], ...]:
-    """The tasks in an `after=` argument."""
+def dependencies(after: After, *, recorded: bool = False) -> tuple[Task[Any], ...]:
+    """The tasks in an `after=` argument. Those of a recording are refused unless `recorded`."""
     if after is None:
         return ()
-    if isinstance(after, Task):
+    if type(after) is Task:
         return (after,)
     items = after if isinstance(after, Iterable) else (after,)
     tasks = tuple(task for task in items if task is not None)
@@ -190,6 +193,8 @@ def dependencies(after: After) -> tuple[Task[Any], ...]:
                 f"after= takes asyncaccel Tasks, not {type(task).__name__}; to wait for something "
                 "else, await it in an `async def` given to queue.host_task"
             )
+        if not recorded:
+            task._check_real()
     return tasks
 
 

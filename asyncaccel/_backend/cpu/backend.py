@@ -18,7 +18,7 @@ from ..._task import HostCall, Operation
 from ..arrays import Array
 from ..device import PITCH_BYTES, Backend, DeviceLane, MemoryInfo
 from ..placement import default_threads
-from . import copies
+from . import copies, program
 from . import launch as kernels
 from .lane import CpuLane
 from .spread import CpuSpread
@@ -38,6 +38,8 @@ class CpuBackend(Backend):
     launch = staticmethod(kernels.launch)
     reduce = staticmethod(kernels.reduce)
     compile = staticmethod(kernels.compile)
+    make_ready = staticmethod(program.make_ready)
+    stretch = staticmethod(program.stretch)
 
     @cached_property
     def name(self) -> str:  # type: ignore[override]

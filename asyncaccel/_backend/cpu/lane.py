@@ -42,6 +42,9 @@ class CpuOperation(Operation):
         )
         graph.issue(task, job)
 
+    def make_ready(self) -> None:
+        """Fill in what had to wait for the prerequisites."""
+
     def result(self) -> Any:
         return None
 
@@ -54,6 +57,8 @@ class CpuLane(DeviceLane):
     __slots__ = ("_generation", "threads", "worker")
 
     kind = "cpu"
+    #: How many jobs its worker runs at once.
+    width = 1
 
     def __init__(self, backend: Backend, priority: int, threads: int) -> None:
         super().__init__(backend, priority)

@@ -88,6 +88,10 @@ class Launch(KernelWork, CpuOperation):
             self._resolve()
         CpuOperation.start(self, task)
 
+    def make_ready(self) -> None:
+        if self.routine is None:
+            self._resolve()
+
     def _resolve(self) -> None:
         code = self.ready_code()
         out_words, extent_words, words, _ = self._packed

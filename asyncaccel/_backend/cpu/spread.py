@@ -17,13 +17,13 @@ _MAX_CACHED_LANES = 1024
 class _SharedLane(CpuLane):
     """One priority on a worker that it shares with others."""
 
-    __slots__ = ()
+    __slots__ = ("width",)
 
     def __init__(
-        self, backend: Backend, priority: int, threads: int, worker: _native.Worker
+        self, backend: Backend, priority: int, threads: int, width: int, worker: _native.Worker
     ) -> None:
         DeviceLane.__init__(self, backend, priority)
-        self.threads, self.worker = threads, worker
+        self.threads, self.width, self.worker = threads, width, worker
 
     def close(self) -> None:
         self.worker = None
@@ -34,7 +34,7 @@ class CpuSpread(Spread):
 
     def __init__(self, backend: Backend, width: int, threads: int) -> None:
         self._worker: Any = _native.Worker(width, threads)
-        self.home = self._home = _SharedLane(backend, 0, threads, self._worker)
+        self.home = self._home = _SharedLane(backend, 0, threads, width, self._worker)
         self._lanes = {0: self._home}
 
     def lane_for(self, task: Task[Any], earlier: Sequence[Task[Any]], priority: int) -> DeviceLane:
@@ -42,7 +42,8 @@ class CpuSpread(Spread):
         if lane is None:
             if len(self._lanes) > _MAX_CACHED_LANES:
                 self._lanes = {0: self._home}
-            lane = _SharedLane(self._home.backend, priority, self._home.threads, self._worker)
+            home = self._home
+            lane = _SharedLane(home.backend, priority, home.threads, home.width, self._worker)
             self._lanes[priority] = lane
         return lane
 

@@ -18,7 +18,8 @@ from ..cpu.copies import HostThreadCopy
 from ..device import Backend, DeviceLane, MemoryInfo
 from ..layout import View
 from ..select import cuda_backends
-from . import copies, foreign, launch, native_kernels, staging
+from ..stretch import Member, Stretch
+from . import copies, foreign, graphs, launch, native_kernels, staging
 from .calls import StreamCall
 from .gpu import Gpu
 from .lane import CudaLane, Marker
@@ -198,6 +199,12 @@ class CudaBackend(Backend):
             )
         moves = plan_fill(self.gpu, View.of(array), item.tobytes())
         return copies.StreamMoves("fill", [moves], (), (array,))
+
+    def make_ready(self, operation: Operation) -> bool:
+        return graphs.make_ready(operation)
+
+    def stretch(self, members: Sequence[Member], lane: DeviceLane) -> Stretch:
+        return graphs.CudaStretch(self.gpu, members)
 
     def marker(self) -> Operation:
         return _MARKER

@@ -57,6 +57,11 @@ class StreamMoves(CudaOperation):
         return self._result
 
 
+class _PeerMoves(StreamMoves):
+    def make_capturable(self) -> bool:
+        return False  # not every driver can capture a copy between two GPUs
+
+
 class Relay(Procedure):
     """Operations that run one after another, each on a GPU of its own."""
 
@@ -127,7 +132,7 @@ def _between_devices(
             driver.copy_between_devices,
             *(dst.data.ptr, target.gpu.context, src.data.ptr, source.gpu.context, dst.nbytes),
         )
-        return StreamMoves("memcpy", [Moves([across] if dst.size else [])], (src,), (dst,), result)
+        return _PeerMoves("memcpy", [Moves([across] if dst.size else [])], (src,), (dst,), result)
     packed, arrived = source.scratch(src.shape, src.dtype), target.scratch(src.shape, src.dtype)
     legs = [
         (source, _on_one_device(source, packed, src, False, None)),

@@ -40,6 +40,10 @@ class CudaOperation(Operation):
     def enqueue(self, stream: int) -> None:
         """Make the driver calls. The GPU's context is current. May be repeated, and captured."""
 
+    def make_capturable(self) -> bool:
+        """Prepare for `enqueue`, and say whether a CUDA graph can stand for it."""
+        return True
+
     def result(self) -> Any:
         """Called once the work has ended."""
         return None

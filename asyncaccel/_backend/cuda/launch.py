@@ -99,6 +99,11 @@ class Launch(KernelWork, CudaOperation):
         # A failed bounds check shows only at the end, and must stop what follows.
         task._lane.issue(task, self, followable=self._status is None)
 
+    def make_capturable(self) -> bool:
+        if self._launches is None:
+            self._resolve()
+        return self._status is None
+
     def _resolve(self) -> None:
         """Do all that may allocate, so that `enqueue` only launches."""
         code = self.ready_code()

@@ -197,6 +197,11 @@ class Turns:
                     transfer.blockers += 1
         last[key] = transfer
 
+    def swap_pending(self, last: dict[tuple[int, int], Transfer]) -> Any:
+        """Order new transfers behind `last` instead, and give what to swap back afterwards."""
+        last, self._last = self._last, last
+        return last
+
     def advance(self, first: Transfer) -> None:
         """Give its turn to a transfer that nothing holds back, and then to those that it held."""
         due = [first]

@@ -1,0 +1,100 @@
+"""A finished recording: what all replays of a graph share, and keep alive while they run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from ..._backend import DeviceLane
+from ..._task import HostCall, Operation, Preparation, Procedure, Steps, Task, step
+from ..conflicts import footprint
+from ..regions import Region, region_of
+from .nodes import Node
+from .plan import Plan
+
+
+class Script:
+    def __init__(
+        self,
+        name: str,
+        nodes: Sequence[Node],
+        awaited: tuple[Task[Any], ...],
+        has_marker: bool,
+        lane: DeviceLane,
+    ) -> None:
+        self.name, self.nodes = name, nodes
+        #: The tasks from outside the recording that its calls were to follow.
+        self.awaited = awaited
+        self.has_marker = has_marker
+        self.backend = lane.backend
+        self._lane = lane
+        operations = [node.operation for node in nodes]
+        self.external = any(operation.external for operation in operations)
+        self.cancellable = all(operation.cancellable for operation in operations)
+        #: The positions of the nodes that take a place in a communicator's order, and those orders.
+        self.claimants = [k for k, each in enumerate(operations) if each.outside_order is not None]
+        self.orders = list({order: None for each in operations if (order := each.outside_order)})
+        self.coroutines = {
+            position: operation
+            for position, operation in enumerate(operations)
+            if isinstance(operation, HostCall) and operation.needs_loop
+        }
+        #: The latest replay, which the next must not overlap.
+        self.latest: Task[Any] | None = None
+        #: Ends with the replays before that one which its queue's order does not cover.
+        self.fence: Task[Any] | None = None
+        #: None until the first replay has had it made.
+        self.plan: Plan | None = None
+        self._planning: Planning | None = None
+
+    def planning(self) -> Planning:
+        """Start making the plan, unless that is under way. Memory may have been short last time."""
+        if self._planning is None or self._planning.has_failed:
+            self._planning = Planning(self.nodes, self._lane)
+        return self._planning
+
+    @cached_property
+    def accesses(self) -> tuple[list[Any], list[Any]]:
+        """Each view once, so that placing a replay costs less than placing its nodes would."""
+        reads: dict[Region, Any] = {}
+        writes: dict[Region, Any] = {}
+        for node in self.nodes:
+            for views, arrays in zip((reads, writes), node.operation.accesses(), strict=True):
+                views.update((region_of(array), array) for array in arrays)
+        return [array for view, array in reads.items() if view not in writes], [*writes.values()]
+
+    @cached_property
+    def conflicts_with_itself(self) -> bool:
+        return self.has_marker or any(footprint(*self.accesses).values())
+
+
+class Planning:
+    """Waits for the compiles, and then has the plan made off the loop."""
+
+    def __init__(self, nodes: Sequence[Node], lane: DeviceLane) -> None:
+        self._making = _Making(nodes, lane)
+        self.prerequisites = (step(self._making),)
+
+    @property
+    def has_failed(self) -> bool:
+        preparation = self._making.preparation
+        return preparation is not None and preparation.error is not None
+
+    def get(self) -> Plan:
+        assert self._making.preparation is not None
+        return self._making.preparation.get()
+
+
+class _Making(Procedure):
+    label = "plan"
+
+    def __init__(self, nodes: Sequence[Node], lane: DeviceLane) -> None:
+        self._nodes, self._lane = nodes, lane
+        self.preparation: Preparation[Plan] | None = None
+        operations: list[Operation] = [node.operation for node in nodes]
+        self.prerequisites = tuple({t: None for each in operations for t in each.prerequisites})
+
+    def steps(self, task: Task[Any]) -> Steps[None]:
+        self.preparation = Preparation(partial(Plan, self._nodes, self._lane))
+        yield self.preparation.prerequisites[0]
