@@ -12,7 +12,7 @@ import sys
 from functools import partial
 
 import numpy as np
-from sparse_rows import Unsolvable, poisson, read, split, upload
+from sparse_rows import Unsolvable, extent, poisson, read, split, upload
 
 import asyncaccel as aa
 
@@ -53,9 +53,9 @@ def choose_step(_, s, tolerance):
 
 @aa.kernel
 def descend_jacobi(i, s, diagonal, ap, r, z):
-    r[i] -= s[ALPHA] * ap[i]
-    z[i] = r[i] / diagonal[i]
-    return r[i] * z[i], r[i] * r[i]
+    r[i] = ri = r[i] - s[ALPHA] * ap[i]
+    z[i] = zi = ri / diagonal[i]
+    return ri * zi, ri * ri
 
 
 @aa.kernel
@@ -82,10 +82,9 @@ class ConjugateGradients:
         self.comm, self.queue, self.halo, self.rows = comm, queue, halo, rows
         self.a = upload(queue, rows.matrix)
         self.diagonal = queue.to_device(rows.matrix.diagonal())
-        self.interior = aa.Indices(np.flatnonzero(~rows.needs_ghosts))
-        self.boundary = aa.Indices(np.flatnonzero(rows.needs_ghosts))
+        self.interior, self.boundary = extent(~rows.needs_ghosts), extent(rows.needs_ghosts)
         self.scalars = queue.empty(len(SCALARS))
-        self.r, self.ap = queue.empty((2, rows.n))
+        self.r, self.ap = queue.empty(rows.n), queue.empty(rows.n)
         self.x, self.p, self.z = (queue.empty(rows.n + len(rows.ghost_ids)) for _ in range(3))
 
     def start(self, b):

@@ -8,6 +8,8 @@ import numpy as np
 import scipy.io
 from scipy import sparse
 
+import asyncaccel as aa
+
 
 class Unsolvable(Exception):
     """Says in one line why a matrix is no use to conjugate gradients."""
@@ -47,6 +49,13 @@ def upload(queue, matrix):
         queue.to_device(matrix.indices, index),
         queue.to_device(matrix.data),
     )
+
+
+def extent(mask):
+    """The rows where `mask` is true. A kernel runs faster over a range than over a list."""
+    rows = np.flatnonzero(mask)
+    is_range = len(rows) and rows[-1] - rows[0] == len(rows) - 1
+    return range(rows[0], rows[-1] + 1) if is_range else aa.Indices(rows)
 
 
 def poisson(size):
