@@ -77,11 +77,6 @@ class _Addresses:
         }
 
 
-def share_elements(first: Any, second: Any) -> bool:
-    """Whether two arrays, on any devices, have a byte in common; True if too hard to tell."""
-    return View.of(first).overlaps(View.of(second))
-
-
 def row_runs(array: Any, rows: NDArray[np.integer[Any]]) -> list[Any]:
     """Views that cover the given rows of `array`, which are not negative.
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import operator
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 from .._backend import Device
 from .._backend import device as find_device
-from .._backend.layout import share_elements
 from .._backend.select import device_of_stream
-from .._task import Operation, Task, graph
+from .._task import Task
+from .adjacent import AdjacentMessages
 from .memory import MemoryMethods
 from .orders import InSequence, Order
 from .replay import ReplayMethods
@@ -53,9 +51,7 @@ class Queue(MemoryMethods, WorkMethods, ReplayMethods):
         lane = backend.open_lane(operator.index(priority), threads=threads, stream=stream)
         super().__init__(lane, name, blocking)
         self._group.express = lane.kind == "cpu" and not self._blocking
-        #: What the latest run of adjacent messages follows.
-        self._before_messages: tuple[Task[Any], ...] = ()
-        self._last_message: Callable[[], Task[Any] | None] = lambda: None
+        self._messages: AdjacentMessages | None = None
 
     @property
     def native(self) -> Any:
@@ -82,29 +78,13 @@ class Queue(MemoryMethods, WorkMethods, ReplayMethods):
         if task._operation.is_message:
             return self._place_message(task, detached)
         if not detached:
-            group.tail = (task,)
+            group.tail, self._messages = (task,), None
         return tail
 
     def _place_message(self, task: Task[Any], detached: bool) -> tuple[Task[Any], ...]:
-        """Adjacent messages start together, so that "send, then receive" cannot deadlock."""
         group = self._group
-        if not (group.tail and group.tail[-1] is self._last_message()):
-            before, messages = group.tail, []
-        else:
-            before = self._before_messages
-            messages = [t for t in group.tail if t._state != graph.SETTLED or t._taint]
-        if not detached:
-            self._before_messages, group.tail = before, (*messages, task)
-            self._last_message = weakref.ref(task)
-        first = [t for t in messages if t._resolved or _conflict(t._operation, task._operation)]
-        return (*before, *first)
-
-
-def _conflict(first: Operation, second: Operation) -> bool:
-    (reads, writes), (other_reads, other_writes) = first.accesses(), second.accesses()
-    return any(
-        share_elements(written, touched)
-        for these, those in ((writes, (*other_reads, *other_writes)), (other_writes, reads))
-        for written in these
-        for touched in those
-    )
+        if self._messages is None or self._messages.tail is not group.tail:
+            self._messages = AdjacentMessages(group.tail)
+        order = self._messages.place(task, detached, any_failed=bool(group.unseen))
+        group.tail = self._messages.tail
+        return order

@@ -51,7 +51,8 @@ class WorkMethods(BaseQueue):
         """
         if (
             self._group.express
-            and after is block is grain is name is keep is None
+            and (after is None and block is None and grain is None)
+            and (name is None and keep is None)
             and not (shared_bytes or timed)
             and (task := launch_express(self._group, self._lane, kernel, extent, args))
         ):

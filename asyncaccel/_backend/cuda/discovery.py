@@ -21,6 +21,8 @@ def find_backends() -> list[Backend]:
         import cupy
 
         count = cupy.cuda.runtime.getDeviceCount()
+        # CuPy loads its compiler on first use, and that fails if two threads do it at once.
+        cupy.cuda.nvrtc.getVersion()
     except (ImportError, RuntimeError) as error:
         raise DeviceError(f"CuPy does not work ({str(error).strip()}); {_INSTALL}") from None
     if not count:
