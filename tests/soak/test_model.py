@@ -1,0 +1,251 @@
+"""Random use of queues, a scheduler, threads and ranks, against a sequential model.
+
+The model says which tasks must have been skipped, given which failed and when that was seen. The
+arrays must then hold what the other tasks give when they are run one by one.
+"""
+
+import asyncio
+import gc
+import itertools
+import math
+import os
+import threading
+import weakref
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from support import Boom, eventually
+
+import asyncaccel as aa
+from asyncaccel.testing import held
+
+OWNERS, ARRAYS, MODULUS = 3, 2, 1_000_003
+owners, arrays = st.integers(0, OWNERS - 1), st.integers(0, ARRAYS - 1)
+recent = st.integers(1, 6)
+has_tasks = precondition(lambda self: self.entries)
+
+
+@aa.kernel
+def mix(i, x, salt):
+    x[i] = (31 * x[i] + salt) % MODULUS
+
+
+@aa.kernel
+def mix_or_fail(i, x, salt):
+    if salt:
+        raise Boom("in a kernel")
+    x[i] = 0
+
+
+def mix_arrays(x, salt):
+    x[...] = (31 * x + salt) % MODULUS
+
+
+def fail(x):
+    raise Boom("on the host")
+
+
+class Token:
+    pass
+
+
+@dataclass
+class Entry:
+    """One submitted task. It mixes each of `salts` into its array, or else fails."""
+
+    task: aa.Task
+    owner: "Owner"
+    array: int
+    salts: list | None
+    after: list
+    detached: bool
+    submitted_at: int
+
+    def may_follow(self, earlier):
+        in_order = isinstance(self.owner.queue, aa.Queue) or self.array == earlier.array
+        return self.owner is earlier.owner and in_order and not earlier.detached
+
+
+class Owner:
+    def __init__(self, queue):
+        self.queue, self.gates = queue, ExitStack()
+        self.arrays = [queue.zeros(2, np.int64) for _ in range(ARRAYS)]
+        queue.marker().wait()
+
+
+def root_of(error):
+    return error.__cause__ if isinstance(error, aa.DependencyError) else error
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.clock = device, itertools.count(1)
+        self.open = [Owner(kind(device)) for kind in (aa.Queue, aa.Queue, aa.Scheduler)]
+        self.owners, self.entries, self.tokens = list(self.open), [], []
+        self.seen_at = {}
+
+    def see(self, error):
+        self.seen_at.setdefault(root_of(error), next(self.clock))
+
+    def see_cancellations(self):
+        for entry in self.entries:
+            if entry.task.cancelled():
+                self.see(entry.task.exception())
+
+    def pick(self, back):
+        return self.entries[-min(back, len(self.entries))]
+
+    @rule(
+        owner=owners,
+        array=arrays,
+        how=st.sampled_from(["launch"] * 4 + ["call", "replay", "fail", "detached", "bad kernel"]),
+        after=st.lists(recent, max_size=2) | st.just([]),
+        plain=st.booleans(),
+        from_thread=st.booleans(),
+    )
+    def submit(self, owner, array, how, after, plain, from_thread):
+        owner, salt = self.open[owner], next(self.clock)
+        queue, x = owner.queue, owner.arrays[array]
+        after = [self.pick(back) for back in after if self.entries]
+        options = {"after": [entry.task for entry in after]} if after else {}
+        if not plain:
+            options["keep"] = Token()
+            self.tokens.append(weakref.ref(options["keep"]))
+
+        def replay():
+            with queue.record() as graph:
+                queue.launch(mix, 2, x, salt)
+                queue.call(mix_arrays, x, 1) if plain else queue.launch(mix, 2, x, 1)
+            return queue.replay(graph, 2, **options)
+
+        if how == "bad kernel" and self.device.kind != "cpu":
+            how = "fail"
+        start, salts = {
+            "launch": (lambda: queue.launch(mix, 2, x, salt, **options), [salt]),
+            "call": (lambda: queue.call(mix_arrays, x, salt, **options), [salt]),
+            "replay": (replay, [salt, 1] * 2),
+            "fail": (lambda: queue.host_task(fail, x, **options), None),
+            "detached": (lambda: queue.host_task(fail, aa.read(x), detached=True, **options), None),
+            "bad kernel": (lambda: queue.launch(mix_or_fail, 2, x, salt, **options), None),
+        }[how]
+        tasks = []
+        if from_thread:
+            thread = threading.Thread(target=lambda: tasks.append(start()))
+            thread.start()
+            thread.join()
+        task = tasks[0] if from_thread else start()
+        self.entries.append(Entry(task, owner, array, salts, after, how == "detached", salt))
+
+    @rule(owner=owners, hold=st.booleans())
+    def gate(self, owner, hold):
+        owner = self.open[owner]
+        owner.gates.enter_context(held(owner.queue)) if hold else owner.gates.close()
+
+    @has_tasks
+    @rule(back=recent, on_a_loop=st.booleans())
+    def wait(self, back, on_a_loop):
+        async def briefly():
+            async with asyncio.timeout(0.002):
+                await task
+
+        task = self.pick(back).task
+        try:
+            asyncio.run(briefly()) if on_a_loop else task.wait(0.002)
+        except TimeoutError:
+            pass
+        except (Boom, aa.DependencyError, aa.TaskCancelled) as error:
+            self.see(error)
+
+    @has_tasks
+    @rule(back=recent)
+    def cancel_task(self, back):
+        task = self.pick(back).task
+        was_cancelled = task.cancelled()
+        assert task.cancel() == (task.cancelled() and not was_cancelled)
+        self.see_cancellations()
+
+    @rule(owner=owners)
+    def cancel_queue(self, owner):
+        self.open[owner].queue.cancel()
+        self.see_cancellations()
+
+    @rule(place=owners)
+    def reopen(self, place):
+        self.close(self.open[place])
+        self.open[place] = Owner(type(self.open[place].queue)(self.device))
+        self.owners.append(self.open[place])
+
+    def close(self, owner):
+        for each in self.open:
+            each.gates.close()
+        while True:
+            try:
+                return owner.queue.close()
+            except (Boom, aa.DependencyError) as error:
+                assert root_of(error) not in self.seen_at
+                self.see(error)
+
+    @rule(ranks=st.integers(2, 3), failing=st.sampled_from([None, None, 0, 1]))
+    def run_ranks(self, ranks, failing):
+        async def main(comm):
+            async with aa.Queue(self.device) as queue:
+                x = queue.full(2, comm.rank + 1)
+                queue.host_task(fail if comm.rank == failing else id, x)
+                comm.allreduce(x, out=x, queue=queue)
+                return (await queue.to_host(x))[0]
+
+        for owner in self.open:  # `run` would raise their unseen failures, as it should
+            owner.gates.close()
+        eventually(lambda: all(owner.queue.idle for owner in self.open))
+        if failing is None:
+            assert aa.run(main, ranks_per_process=ranks) == [sum(range(ranks + 1))] * ranks
+        else:
+            with pytest.raises((Boom, aa.DependencyError)):
+                aa.run(main, ranks_per_process=ranks)
+
+    def teardown(self):
+        for owner in self.open:
+            self.close(owner)
+        assert all(entry.task.done() for entry in self.entries)
+        errors = {id(entry): entry.task.exception() for entry in self.entries}
+        expected = {
+            (id(owner), k): np.zeros(2, int) for owner in self.owners for k in range(ARRAYS)
+        }
+        for number, entry in enumerate(self.entries):
+            error = errors[id(entry)]
+            assert error is None or root_of(error) in self.seen_at, "a failure went unreported"
+            must_skip = any(errors[id(each)] for each in entry.after) or any(
+                entry.may_follow(earlier)
+                and errors[id(earlier)]
+                and self.seen_at.get(root_of(errors[id(earlier)]), math.inf) > entry.submitted_at
+                for earlier in self.entries[:number]
+            )
+            if not isinstance(error, aa.TaskCancelled):
+                wanted = aa.DependencyError if must_skip else type(None) if entry.salts else Boom
+                assert type(error) is wanted, (number, error)
+            for salt in entry.salts if error is None else ():
+                mix_arrays(expected[id(entry.owner), entry.array], salt)
+        for owner in self.owners:
+            for k, array in enumerate(owner.arrays):
+                assert array.tolist() == expected[id(owner), k].tolist()
+        assert not aa.pending()
+        eventually(lambda: not any(token() for token in self.tokens) or gc.collect() < 0)
+
+
+def test_random_use_agrees_with_a_sequential_model(device):
+    soak = bool(os.environ.get("ASYNCACCEL_SOAK"))
+    options = settings(
+        max_examples=3000 if soak else 40,
+        stateful_step_count=40,
+        derandomize=not soak,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Machine(device), settings=options)
