@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from math import inf
 from time import monotonic
-from typing import Any
+
+from .._comm import Comm
 
 _ROUNDS = 8
 
 
-async def clock_offset(comm: Any, root: int) -> float:
+async def clock_offset(comm: Comm, root: int) -> float:
     """What to add to this rank's monotonic clock to get the root's. All ranks must call it."""
     if comm.rank == root:
         for peer in range(comm.size):

@@ -10,6 +10,8 @@ from .._task import Observer, Task
 class NvtxRanges(Observer):
     """A range for each task, from its submission to its end, in the category of its queue."""
 
+    is_passive = True
+
     def __init__(self) -> None:
         import nvtx
 

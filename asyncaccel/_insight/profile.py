@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import trace
 from .clocks import clock_offset
@@ -17,6 +17,8 @@ from .totals import NameTotals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from .._comm import Comm
 
 MAX_EVENTS = 100_000
 
@@ -98,19 +100,16 @@ class Profile:
             figure.savefig(path)
         return figure
 
-    async def gather(self, comm: Any, root: int = 0) -> Profile | None:
+    async def gather(self, comm: Comm, root: int = 0) -> Profile | None:
         """Merge each rank's own profile into one, on the clock of `root`; others get `None`.
 
         It is a collective of `comm`. Call it after the profile's block, or it is recorded too.
         """
         summary, events = self._source.summary(), self.events
-        private = await comm.dup()
-        try:
+        async with await comm.dup() as private:
             offset = await clock_offset(private, root)
             summary = summary._replace(began=summary.began + offset)
             parts = await private.gather_object((summary, events), root)
-        finally:
-            private.close()
         return None if parts is None else Profile(_merge(parts))
 
     def _repr_png_(self) -> bytes:

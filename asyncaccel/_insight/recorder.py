@@ -38,10 +38,13 @@ class Summary(NamedTuple):
 class Recorder(Observer):
     """Notes as little as it can while tasks run, and leaves the rest to whoever reads it."""
 
+    is_passive = True
+
     def __init__(self, max_events: int) -> None:
         #: Started inside a rank, it leaves out the other ranks of this process.
         self._rank = current_rank.get()
         self._open: dict[Task[Any], tuple[float, int | None, tuple[int, ...]]] = {}
+        self._awaited: dict[Task[Any], tuple[Task[Any], ...]] = {}
         self._records: deque[tuple[Any, ...]] = deque(maxlen=max_events)
         self._totals = NameTotals()
         self._busy: defaultdict[Any, BusyTime] = defaultdict(BusyTime)
@@ -58,8 +61,6 @@ class Recorder(Observer):
         progress()
         with graph.lock:
             self._stopped = monotonic()
-            for task in [task for task in self._open if task not in task._group.unfinished]:
-                del self._open[task]  # another observer refused it
             if not self._open:
                 self.detach()
 
@@ -73,9 +74,12 @@ class Recorder(Observer):
     ) -> None:
         if self._stopped is not None:
             return
-        rank = current_rank.get()
+        # A step is submitted by whichever thread makes progress, so only its lane tells its rank.
+        rank = getattr(task._lane, "rank", None) if task._group.internal else current_rank.get()
         if rank != self._rank and self._rank is not None:
             return
+        if task._operation.is_communication:
+            self._awaited[task] = order + after
         task._timed = True
         task._number = graph._submissions
         if after or len(order) > 1:
@@ -102,6 +106,7 @@ class Recorder(Observer):
             if not self._open:
                 graph.after_unlock(self.detach)  # the list of observers is being walked
         times, job, operation = task._times, task._job, task._operation
+        awaited = self._awaited.pop(task, ()) if self._awaited else ()
         error = None if task._failure is None else type(task._value)
         if times is None or error is DependencyError or error is TaskCancelled:
             return  # it never ran
@@ -118,6 +123,8 @@ class Recorder(Observer):
                 self._lags[device] = min(job.ended * 1e-9 - times[1], self._lags.get(device, inf))
         elif _is_join(task):
             return
+        elif awaited:
+            times = self._without_waiting(times, awaited)
         if task._code is None:
             return  # an internal step counts only towards busy time
 
@@ -140,6 +147,17 @@ class Recorder(Observer):
                 submission,
             )
         )
+
+    def _without_waiting(
+        self, times: tuple[float, float], awaited: tuple[Task[Any], ...]
+    ) -> tuple[float, float]:
+        """An exchange is started once a GPU has the work before it, and then waits for that."""
+        started, ended = times
+        for earlier in awaited:
+            if earlier._times and earlier._state == graph.SETTLED:
+                lag = self._lags.get(getattr(earlier._lane, "device", None), 0.0)
+                started = max(started, earlier._times[1] + lag)
+        return min(started, ended), ended
 
     def _horizon(self, device: Any) -> float:
         """No task that is still to end on `device` has started before this time on its clock."""
@@ -169,7 +187,7 @@ class Recorder(Observer):
                     queue,
                     own_rank if rank is None else rank,
                     str(place),
-                    submitted - self._began,
+                    min(submitted - self._began, times[0] + shift),  # it may be noted late
                     times[0] + shift,
                     times[1] + shift,
                     nbytes,

@@ -18,6 +18,8 @@ class Watchdog(Observer):
     It has no thread of its own: the stand-in thread ticks whenever there are tasks.
     """
 
+    is_passive = True
+
     def __init__(self, seconds: float, alarm: Callable[[str], None]) -> None:
         self._seconds, self._alarm = seconds, alarm
         self._due = monotonic() + seconds
@@ -36,7 +38,8 @@ class Watchdog(Observer):
     def submitting(
         self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]
     ) -> None:
-        if not graph.busy:  # being idle is not being stuck
+        # Having been idle is not being stuck.
+        if all(each is task for group in graph.busy for each in group.unfinished):
             self._due = monotonic() + self._seconds
 
     def settling(self, task: Task[Any]) -> None:

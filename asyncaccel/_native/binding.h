@@ -13,7 +13,7 @@
 /* ---- module.c ---- */
 
 #define AA_NAMES(X) \
-    X(closed) X(co_filename) X(express) X(f_back) X(f_lasti) X(internal) X(label) X(on_busy) X(priority) X(submitted) X(tail) \
+    X(closed) X(co_filename) X(express) X(f_back) X(f_lasti) X(internal) X(is_passive) X(label) X(on_busy) X(priority) X(submitted) X(tail) \
     X(unfinished) X(worker)
 #define AA_OBJECT(name) PyObject *name;
 

@@ -8,7 +8,7 @@
 /* From `connect`. */
 static struct {
     PyObject *module, *task_type, *over, *issued, *settled;
-    PyObject *acquire, *release, *busy, *observers, *ready, *released;
+    PyObject *acquire, *release, *busy, *observers, *ready, *released, *announce;
 } graph;
 
 PyObject *aa_connect(PyObject *module, PyObject *args) {
@@ -22,7 +22,8 @@ PyObject *aa_connect(PyObject *module, PyObject *args) {
           FETCH(graph.settled, graph.module, "SETTLED") && FETCH(graph.busy, graph.module, "busy") &&
           FETCH(graph.observers, graph.module, "observers") && FETCH(graph.ready, graph.module, "_ready") &&
           FETCH(graph.released, graph.module, "_released") && FETCH(lock, graph.module, "lock") &&
-          FETCH(graph.acquire, lock, "acquire") && FETCH(graph.release, lock, "release")))
+          FETCH(graph.acquire, lock, "acquire") && FETCH(graph.release, lock, "release") &&
+          FETCH(graph.announce, graph.module, "announce")))
         return NULL;
     aa_task_fields_connect(directory, held);
     Py_RETURN_NONE;
@@ -57,7 +58,9 @@ static bool issue(TaskFields *task, PyObject *alone, PyObject *routine, PyObject
           (on_busy = borrow(graph.module, aa_names.on_busy)) && (worker = borrow(task->lane, aa_names.worker)) &&
           (priority = borrow(task->lane, aa_names.priority))))
         return false;
-    if (is_express != Py_True || closed != Py_None || on_busy != Py_None || PyList_Size(graph.observers)) return false;
+    if (is_express != Py_True || closed != Py_None || on_busy != Py_None) return false;
+    bool is_observed = PyList_Size(graph.observers) > 0;
+    if (is_observed && borrow(PyList_GetItem(graph.observers, 0), aa_names.is_passive) != Py_True) return false;
     if (PyTuple_Size(tail) > 1 || !aa_is_live_worker(worker)) return false;
     TaskFields *earlier = PyTuple_Size(tail) ? (TaskFields *)PyTuple_GetItem(tail, 0) : NULL;
     if (earlier && (earlier->state != graph.issued || earlier->taint != Py_None || earlier->followers != Py_None)) return false;
@@ -76,7 +79,11 @@ static bool issue(TaskFields *task, PyObject *alone, PyObject *routine, PyObject
         if (earlier) aa_set(&earlier->followers, alone);
         Py_DECREF(job);
     }
-    return job != NULL;
+    if (!job || !is_observed) return job != NULL;
+    /* Only now, so that the kernel runs meanwhile. */
+    PyObject *announced = PyObject_CallFunctionObjArgs(graph.announce, task, NULL);
+    Py_XDECREF(announced);
+    return announced != NULL;
 }
 
 PyObject *aa_launch(PyObject *module, PyObject *const *args, Py_ssize_t arg_count) {
@@ -133,7 +140,7 @@ static bool tell_followers(PyObject *followers) {
 bool aa_finish_express(PyObject *owner) {
     TaskFields *task = (TaskFields *)owner;
     if (!Py_IS_TYPE(owner, (PyTypeObject *)graph.task_type) || !task->is_express) return false;
-    if (task->taint != Py_None || task->waiters != Py_None || PyList_Size(graph.observers)) return false;
+    if (task->taint != Py_None || task->waiters != Py_None || task->timed || PyList_Size(graph.observers)) return false;
     PyObject *unfinished = borrow(task->group, aa_names.unfinished), *tail = borrow(task->group, aa_names.tail);
     if (!unfinished || !tail) return false;
     bool is_last = PyDict_Size(unfinished) == 1;

@@ -124,6 +124,16 @@ def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any]
     _ready.append(task)
 
 
+def announce(task: Task[Any]) -> None:
+    """Tell passive observers of a task that the short cut has just issued."""
+    global _submissions
+    for observer in observers:
+        observer.submitting(task, task._predecessors, ())
+    _submissions += 1
+    if task._timed:
+        task._times = (monotonic(),) * 2
+
+
 def _link(earlier: Task[Any], later: Task[Any]) -> None:
     followers = earlier._followers
     if type(followers) is list:

@@ -153,6 +153,10 @@ class Lane(ABC):
 class Observer:
     """Watches every task, internal steps too, while it is in `graph.observers`."""
 
+    #: It refuses no task and ignores `proposing`, so `submitting` may come just after a plain CPU
+    #: launch was issued. Observers that are not passive must go first in the list.
+    is_passive: ClassVar[bool] = False
+
     def proposing(
         self, task: Task[Any], queue: Any, detached: bool, after: tuple[Task[Any], ...]
     ) -> None:

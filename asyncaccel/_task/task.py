@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections.abc import Generator, Iterable
 from functools import partial
+from types import CodeType
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from .. import _native
