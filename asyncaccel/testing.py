@@ -1,23 +1,21 @@
 """A pytest plugin, and helpers for testing programs that use asyncaccel.
 
-Enable it with `pytest_plugins = ["asyncaccel.testing"]` in the top `conftest.py`.
+Enable it with `pytest_plugins = ["asyncaccel.testing"]` in the top `conftest.py`. The helpers work
+without pytest. So that pytest does not mind their being imported first: PYTEST_DONT_REWRITE.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
-import pytest
-
-from ._backend import Device, devices
-from ._backend import device as find_device
-from ._queue import BaseQueue, Queue
+from ._queue import BaseQueue
 from ._task import Signal, Task, graph
 
 __all__ = ["held"]
+
+pytest_plugins = ["asyncaccel._insight.pytest_plugin"]
 
 
 class _Gate(Signal):
@@ -25,49 +23,33 @@ class _Gate(Signal):
     external = True
     precedes_all = True
 
-    def __init__(self) -> None:
-        self.thread = threading.get_ident()
-        self.is_open = False
+    def __init__(self, queue: BaseQueue) -> None:
+        self._queue = queue
+        self._is_open = False
+
+    def __enter__(self) -> None:
+        self._thread = threading.get_ident()
+        self._task = self._queue._submit(self, essential=True)
+
+    def __exit__(self, *exception: object) -> None:
+        with graph.transaction:
+            self._is_open = True
+            if self._task._state == graph.STARTED:
+                graph.finish(self._task)
 
     def start(self, task: Task[Any]) -> None:
-        if self.is_open:
+        if self._is_open:
             graph.finish(task)
 
+    def waits_for(self, task: Task[Any]) -> str | None:
+        return None if self._is_open else "waits for the end of its `with held(...)` block"
+
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
-        if forever and not self.is_open and threading.get_ident() == self.thread:
+        if forever and not self._is_open and threading.get_ident() == self._thread:
             return "which ends when this thread leaves its `with held(...)` block"
         return None
 
 
-@contextmanager
-def held(queue: BaseQueue) -> Iterator[None]:
-    """Keep the work that is submitted to `queue` inside the block from starting until it ends."""
-    gate = _Gate()
-    task = queue._submit(gate, essential=True)
-    try:
-        yield
-    finally:
-        with graph.transaction:
-            gate.is_open = True
-            if task._state == graph.STARTED:
-                graph.finish(task)
-
-
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    marks = metafunc.definition.iter_markers("parametrize")
-    if "device" in metafunc.fixturenames and not any("device" in mark.args[0] for mark in marks):
-        kinds = sorted({each.kind for each in devices()})
-        metafunc.parametrize("device", kinds, indirect=True)
-
-
-@pytest.fixture
-def device(request: pytest.FixtureRequest) -> Device:
-    """Each available backend in turn."""
-    return find_device(request.param)
-
-
-@pytest.fixture
-def queue(device: Device) -> Iterator[Queue]:
-    """A queue on `device`. Closing it fails the test if a failure was never seen."""
-    with Queue(device) as queue:
-        yield queue
+def held(queue: BaseQueue) -> AbstractContextManager[None]:
+    """Keep the work submitted to `queue` inside a `with` block from starting until it ends."""
+    return _Gate(queue)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import pytest
 
 from .._backend import Device, devices
 from .._backend import device as find_device
+from .._comm import Comm, run
 from .._queue import Queue
 from .._task import Task, graph
 from .._task.errors import DeviceError, Error
-from .._task.failure import watch_failures
+from .._task.failure import Report, watch_failures
 from .._task.progress import block_on, progress
 from .pending import pending
 from .watchdog import Watchdog
@@ -136,11 +137,9 @@ def comm(asyncaccel_ranks: int | None) -> Any:
 @pytest.fixture(autouse=True)
 def _asyncaccel_unseen_failures(request: pytest.FixtureRequest) -> Iterator[None]:
     """Fails the test if a task of any queue failed during it, and nothing saw that."""
-    if request.node.get_closest_marker("allow_unseen_failures"):
-        yield
-        return
+    is_allowed = request.node.get_closest_marker("allow_unseen_failures")
     earlier = set(pending())
-    with watch_failures() as report:
+    with nullcontext(Report()) if is_allowed else watch_failures() as report:
         yield
         _let_finish([task for task in pending() if task not in earlier])
     try:
@@ -187,15 +186,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 
 
 def _run_ranks(test: pytest.Function, /, **fixtures: Any) -> None:
-    from .._comm import run
-
     async def call(own: dict[str, Any]) -> None:
         arguments = {name: own.get(name, value) for name, value in fixtures.items()}
         if inspect.isawaitable(outcome := test.stash[_body](**arguments)):
             await outcome
 
-    async def main(comm: Any) -> None:
-        own = {"comm": comm}
+    async def main(comm: Comm) -> None:
+        own: dict[str, Any] = {"comm": comm}
         if "device" in test.funcargs:
             own["device"] = comm.device
         if "queue" not in fixtures:
@@ -213,7 +210,7 @@ def _run_ranks(test: pytest.Function, /, **fixtures: Any) -> None:
     watchdog = Watchdog(_timeout(test.config), release)
     watchdog.start()
     try:
-        run(main, ranks_per_process=test.funcargs["asyncaccel_ranks"])
+        run(main, ranks_per_process=cast(int, test.funcargs["asyncaccel_ranks"]))
     except Error:
         if not stalls:
             raise

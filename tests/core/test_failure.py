@@ -122,6 +122,7 @@ async def test_a_queue_stopped_by_another_says_so_when_drained(queue):
             await queue.drain()
 
 
+@pytest.mark.allow_unseen_failures
 def test_a_failure_that_nobody_can_see_any_more_is_logged(device, caplog):
     queue = aa.Queue(device)
     eventually(queue.host_task(boom).done)
