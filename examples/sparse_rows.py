@@ -85,8 +85,9 @@ def read(path):
     if diagonal[i := diagonal.argmin()] <= 0:
         raise Unsolvable(f"the matrix is not positive definite: {entry(matrix, i, i)}")
     skew, size = (matrix - matrix.T).tocoo(), np.sqrt(diagonal)
-    for k in np.flatnonzero(abs(skew.data) > 1e-12 * size[skew.row] * size[skew.col]):
-        i, j = skew.row[k], skew.col[k]
+    beyond_rounding = abs(skew.data) > 1e-12 * size[skew.row] * size[skew.col]
+    if beyond_rounding.any():
+        i, j = skew.row[beyond_rounding][0], skew.col[beyond_rounding][0]
         raise Unsolvable(
             f"the matrix is not symmetric: {entry(matrix, i, j)}, but {entry(matrix, j, i)}"
         )

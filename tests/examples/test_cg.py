@@ -67,10 +67,17 @@ async def test_jacobi_takes_as_many_iterations_as_scipy(comm, queue, name):
 
 @needs_data
 @pytest.mark.parametrize("name", ITERATIONS)
-@on_layouts(only=("2x1",))
+@on_layouts(only=("2x1",), backends=("cpu",))
 async def test_the_factorisation_takes_fewer_iterations_than_jacobi(comm, queue, name):
     matrix = sparse_rows.read(DATA / f"{name}.mtx.gz")
     assert await solve(comm, queue, matrix, IncompleteCholesky) < 0.8 * ITERATIONS[name]
+
+
+@on_layouts(only=("2x1",))
+async def test_the_factorisation_helps_on_every_backend(comm, queue):
+    matrix = sparse_rows.poisson(12)
+    jacobi = await solve(comm, queue, matrix, cg.ConjugateGradients)
+    assert await solve(comm, queue, matrix, IncompleteCholesky) < jacobi
 
 
 @on_layouts(only=("1x1", "1x4", "2x3"))
@@ -124,11 +131,20 @@ def folder(tmp_path):
     return tmp_path
 
 
+def test_every_way_of_storing_a_matrix_reads_alike(folder):
+    def scaled(name):
+        matrix = sparse_rows.read(folder / name).toarray()
+        return matrix / matrix[0, 0]
+
+    for name in ("symmetric.mtx", "general.mtx", "integer.mtx", "dense.mtx", "zipped.mtx.gz"):
+        assert (4 * scaled(name)).tolist() == [[4, -1, 0], [-1, 4, -2], [0, -2, 5]], name
+    assert scaled("pattern.mtx").tolist() == [[1, 0], [0, 1]]
+    assert scaled("duplicates.mtx").tolist() == [[1, 0], [0, 0.5]]
+
+
 @on_layouts(only=("1x1", "3x1"))
 async def test_small_systems_are_solved_exactly_between_two_checks(comm, queue, folder):
-    cases = dict.fromkeys(("one.mtx", "pattern.mtx", "duplicates.mtx", "diagonal.mtx"), 1)
-    cases |= {f"{name}.mtx": 3 for name in ("symmetric", "general", "integer", "dense", "huge")}
-    for name, iterations in {**cases, "zipped.mtx.gz": 3}.items():
+    for name, iterations in {"one.mtx": 1, "diagonal.mtx": 1, "huge.mtx": 3}.items():
         status, output, errors = await run(comm, folder / name)
         assert (status, errors, figure(output, "iterations")) == (0, "", iterations), name
         assert figure(output, "relative residual") < 1e-14

@@ -92,6 +92,22 @@ async def test_a_detached_exchange_ends_while_the_next_kernel_runs(comm, queue, 
     assert await ghosts_of(queue, x) == {following(comm) + 1}
 
 
+@aa.kernel
+def add_ghost(i, x):
+    x[i] += x[N]
+
+
+@on_layouts(only=("1x1", "2x1"))
+async def test_a_scheduler_orders_an_exchange_by_the_rows_that_it_touches(comm, queue):
+    halo = await ring(comm)
+    async with aa.Scheduler(queue.device) as scheduler:
+        x = scheduler.full(N + 3, 1.0)
+        for _ in range(10):
+            halo.exchange(x, queue=scheduler)
+            scheduler.launch(add_ghost, N, x)
+        assert (await scheduler.to_host(x)).tolist() == [1024] * N + [512] * 3
+
+
 @on_layouts(only=("1x1",))
 async def test_a_busy_queue_does_not_hold_up_another_halo(comm, queue):
     slow, quick = await ring(comm), await ring(comm)

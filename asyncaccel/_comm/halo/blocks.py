@@ -50,7 +50,8 @@ def checked_split(
             "give counts with that product, or 0 for those to be chosen"
         )
     best = min(candidates, key=lambda dims: (bool(thin_axes(dims)), surface(dims)))
-    for axis in thin_axes(best):
+    if thin := thin_axes(best):
+        axis = thin[0]
         raise ValueError(
             f"a grid of shape {shape} in {best} blocks has one that is {shape[axis] // best[axis]} "
             f"cells thick along axis {axis}, thinner than width={widths[axis]}; "

@@ -156,8 +156,9 @@ class Halo:
 
     def _half(self, label: str, arrays: Sequence[Array], options: Options) -> Task[None]:
         if label not in self._halves:
-            plan, here = self._plan, self._channel.endpoint.rank
-            wanted = here.__gt__ if label.endswith("lower") else here.__lt__
+            plan, endpoint = self._plan, self._channel.endpoint
+            here = endpoint.rank
+            wanted = range(here) if label.endswith("lower") else range(here + 1, endpoint.size)
             if label.startswith("send"):
                 sides = plan.shared.only(wanted), NO_SIDE
             else:

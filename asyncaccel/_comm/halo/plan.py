@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -40,9 +40,9 @@ class Side:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def only(self, wanted: Callable[[int], bool]) -> Side:
+    def only(self, wanted: range) -> Side:
         """The part that concerns the `wanted` ranks."""
-        lists = {rank: self.rows[span] for rank, span in self.spans.items() if wanted(rank)}
+        lists = {rank: self.rows[span] for rank, span in self.spans.items() if rank in wanted}
         return Side(lists, self.boxes and {rank: self.boxes[rank] for rank in lists})
 
     def shifted(self, offset: int) -> Side:
@@ -149,13 +149,13 @@ def covering_slices(rows: Rows, others: Rows) -> list[slice]:
         return []
     gaps = np.diff(rows)
     cuts = np.flatnonzero(gaps > 1)
-    if len(cuts) >= MAX_VIEWS and (gaps != gaps[0]).any():
+    if (gaps == gaps[:1]).all():
+        cuts = cuts[:0]  # one slice with a step
+    elif len(cuts) >= MAX_VIEWS:
         holds_others = np.searchsorted(others, rows[cuts + 1]) > np.searchsorted(
             others, rows[cuts], "right"
         )
         cuts = np.sort(cuts[np.lexsort((gaps[cuts], holds_others))[1 - MAX_VIEWS :]])
-    elif len(cuts) and (gaps == gaps[0]).all():
-        cuts = cuts[:0]
     return [
         slice(int(part[0]), int(part[-1]) + 1, int(np.gcd.reduce(np.diff(part))) or 1)
         for part in np.split(rows, cuts + 1)

@@ -32,10 +32,11 @@ def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk
             owned_ids = np.arange(starts[rank], starts[rank + 1])
         owners, rows = yield from _look_up(len(notes), owned_ids, ghost_ids)
     else:
-        for missing in ghost_ids[(ghost_ids < 0) | (ghost_ids >= starts[-1])]:
+        missing = ghost_ids[(ghost_ids < 0) | (ghost_ids >= starts[-1])]
+        if missing.size:
             raise ValueError(
-                f"nobody owns the ghost id {missing}: the ranks own {starts[-1]} consecutive ids "
-                "from 0; for another numbering, pass owned_ids="
+                f"nobody owns the ghost id {missing[0]}: the ranks own {starts[-1]} consecutive "
+                "ids from 0; for another numbering, pass owned_ids="
             )
         owners = np.searchsorted(starts, ghost_ids, "right") - 1
         rows = ghost_ids - starts[owners]
@@ -79,7 +80,8 @@ def _directory(filed: dict[int, tuple[Rows, Rows]]) -> tuple[Rows, Rows, Rows]:
     owners = np.repeat(np.array(list(filed), np.int64), [len(each) for each, _ in filed.values()])
     order = np.argsort(ids, kind="stable")
     ids, owners, rows = ids[order], owners[order], rows[order]
-    for k in np.flatnonzero(ids[1:] == ids[:-1]):
+    if (is_repeated := ids[1:] == ids[:-1]).any():
+        k = is_repeated.argmax()
         raise ValueError(
             f"the id {ids[k]} is owned twice, as row {rows[k]} of rank {owners[k]} and row "
             f"{rows[k + 1]} of rank {owners[k + 1]}; make all copies but one ghosts"

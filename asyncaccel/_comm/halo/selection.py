@@ -24,7 +24,9 @@ class Selection:
         self, backend: Backend, like: Array, axes: int, rows: Rows, places: Rows | None = None
     ) -> None:
         self._backend = backend
-        self._shape = self._strides = self._flips = None
+        self._shape: tuple[int, ...] | None = None
+        self._strides: tuple[int, ...] | None = None
+        self._flips: tuple[slice, ...] = ()
         if axes > 1:
             self._shape = (prod(like.shape[:axes]), *like.shape[axes:])
             if not like.flags.c_contiguous:
@@ -39,7 +41,7 @@ class Selection:
         self._device_rows = None if self._run else self._upload(rows)
         self._device_places = None if places is None else self._upload(places)
 
-    def _flatten_by_strides(self: Any, like: Array, axes: int, rows: Rows) -> Rows:
+    def _flatten_by_strides(self, like: Array, axes: int, rows: Rows) -> Rows:
         """A view that steps by the common divisor of the strides reaches every cell."""
         lengths, strides = like.shape[:axes], like.strides[:axes]
         unit = gcd(*strides) or 1
