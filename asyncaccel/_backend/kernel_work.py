@@ -154,11 +154,15 @@ class KernelWork(Operation):
         return self.outcome.parts(totals) if partial else self.outcome.values(totals)
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        operands = operands_in(self._args)
-        if declared := getattr(self, "_declared", None):
-            pairs = zip(operands_in(declared), operands, strict=True)
-            operands = [given if type(given) is Declared else array for given, array in pairs]
-        reads, writes = split_operands(operands, self._code.access.written)
+        args, access, declared = self._args, self._code.access, getattr(self, "_declared", None)
+        if declared is None and (positions := access.positions):
+            reads, writes = [args[k] for k in positions[0]], [args[k] for k in positions[1]]
+        else:
+            operands = operands_in(args)
+            if declared is not None:
+                pairs = zip(operands_in(declared), operands, strict=True)
+                operands = [given if type(given) is Declared else array for given, array in pairs]
+            reads, writes = split_operands(operands, access.written)
         return reads, writes if self._out is None else [*writes, self._out[1]]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from .._queue.regions import Layout, Region, owner_of, region_of
@@ -12,6 +12,8 @@ from .._task import Task
 from .._task.task import source_line
 
 _serials = itertools.count()
+#: For more tasks than this, one walk over all predecessors is cheaper than a search for each.
+_MAX_SEARCHES = 32
 
 
 class Use(NamedTuple):
@@ -89,9 +91,9 @@ class Node:
         self.is_retired = True
         self.earlier, self.uses, self.forgetters = [], [], []
 
-    def follows(self, other: Node) -> bool:
-        """Whether it is `other`, or is ordered after it."""
-        stack, visited = [self], {self}
+    def follows(self, other: Node, visited: set[Node] | None = None) -> bool:
+        """Whether it is `other`, or is ordered after it. The `visited` are known not to be."""
+        stack, visited = [self], set() if visited is None else visited
         while stack:
             node = stack.pop()
             reached = node._reach_on(other._chain)
@@ -116,3 +118,25 @@ class Node:
         if self._chain.shortcuts is None:
             self._chain.shortcuts = weakref.WeakKeyDictionary()
         self._chain.shortcuts[chain] = (self.serial, until)
+
+
+def not_followed(rivals: Collection[Node], earlier: Sequence[Node]) -> list[Node]:
+    """The rivals that a task after `earlier` would not follow, latest first."""
+    direct = set(earlier)
+    open_rivals = sorted(set(rivals) - direct, key=lambda node: -node.serial)
+    #: For each chain, the serial up to which its tasks are followed.
+    reach: dict[_Chain, int] = {}
+    if len({rival._chain for rival in open_rivals}) > _MAX_SEARCHES:
+        stack, oldest = list(direct), open_rivals[-1].serial
+        while stack:
+            node = stack.pop()
+            reach[node._chain] = max(node.serial, reach.get(node._chain, -1))
+            fresh = [each for each in node.earlier if each.serial >= oldest and each not in direct]
+            direct.update(fresh)
+            stack += fresh
+    else:
+        for rival in open_rivals:
+            visited: set[Node] = set()
+            if rival._chain not in reach and any(node.follows(rival, visited) for node in earlier):
+                reach[rival._chain] = rival.serial
+    return [rival for rival in open_rivals if reach.get(rival._chain, -1) < rival.serial]

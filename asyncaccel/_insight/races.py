@@ -19,7 +19,7 @@ from .._queue.orders import Order
 from .._task import Group, Observer, Task, graph, process
 from .._task.errors import RaceError
 from .._task.host import calling_task
-from .race_history import Node, Use, uses_of
+from .race_history import Node, Use, not_followed, uses_of
 from .race_report import explain
 
 
@@ -107,9 +107,7 @@ class RaceChecker(Observer):
         callers = self._nodes_of(filter(None, (calling_task(),)))
         earlier = [node for node in dict.fromkeys(earlier + callers) if not node.is_retired]
         is_nested = False
-        for rival in sorted(self._conflicts.earlier(touched), key=lambda node: -node.serial):
-            if any(node.follows(rival) for node in earlier):
-                continue
+        for rival in not_followed(self._conflicts.earlier(touched), earlier):
             # A host task may well wait for what it submits, and then its followers do too.
             if any(not caller.has_ended and rival.follows(caller) for caller in callers):
                 is_nested = True

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import product
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import accumulate, product
 from math import gcd, inf, prod
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -41,51 +43,67 @@ def owner_of(array: Any) -> Callable[[], Any]:
         return lambda: None
 
 
-class Layout:
-    """A region in normal form: runs of `width` bytes, repeated along `axes`, from `low` up."""
+class _Pattern:
+    """A shape and strides in normal form: runs of `width` bytes, repeated along `axes`."""
 
-    __slots__ = ("axes", "high", "low", "width")
-
-    def __init__(self, region: Region) -> None:
-        low, shape, strides, width = region
+    def __init__(self, shape: tuple[int, ...], strides: tuple[int, ...], width: int) -> None:
+        pairs = [(s, length) for s, length in zip(strides, shape, strict=True) if s and length > 1]
+        #: From the first element to the lowest byte.
+        self.offset = sum(stride * (length - 1) for stride, length in pairs if stride < 0)
         #: (stride, length), by rising stride.
         self.axes: list[tuple[int, int]] = []
-        for stride, length in zip(strides, shape, strict=True):
-            if stride < 0:
-                low += (length - 1) * stride
-        for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
-            if length == 1 or not stride:
-                continue
+        for stride, length in sorted((abs(stride), length) for stride, length in pairs):
             if not self.axes and stride <= width:
                 width += (length - 1) * stride
             elif self.axes and stride == prod(self.axes[-1]):
                 self.axes[-1] = self.axes[-1][0], self.axes[-1][1] * length
             else:
                 self.axes.append((stride, length))
-        self.low, self.width = low, width
-        self.high = low + width + sum(stride * (length - 1) for stride, length in self.axes)
+        self.width = width
+        self.span = width + sum(stride * (length - 1) for stride, length in self.axes)
+        moduli = accumulate((stride for stride, _ in reversed(self.axes)), gcd)
+        spans = [(modulus, self.span_modulo(modulus)) for modulus in moduli]
+        #: Patterns with the same key share a `_Grid`.
+        self.key = (
+            (self.span - 1).bit_length(),
+            tuple((modulus, (span - 1).bit_length()) for modulus, span in spans if span < modulus),
+        )
 
     def span_modulo(self, modulus: int) -> int:
-        """All its addresses are within this distance above `low`, modulo `modulus`."""
+        """All its addresses are within this distance above the lowest, modulo `modulus`."""
         span = self.width
         for stride, length in self.axes:
             if stride % modulus:
                 span += stride * (length - 1)
         return span
 
+
+_pattern = functools.lru_cache(maxsize=1024)(_Pattern)
+
+
+class Layout:
+    """A region that is not empty, between the addresses `low` and `high`."""
+
+    __slots__ = ("high", "low", "pattern")
+
+    def __init__(self, region: Region) -> None:
+        self.pattern = pattern = _pattern(*region[1:])
+        self.low = region[0] + pattern.offset
+        self.high = self.low + pattern.span
+
     def overlaps(self, other: Layout) -> bool:
         if self.high <= other.low or other.high <= self.low:
             return False
-        if not self.axes and not other.axes:
+        ours, theirs, distance = self.pattern, other.pattern, self.low - other.low
+        if not ours.axes and not theirs.axes:
             return True
-        distance = self.low - other.low
-        if rows := self._rows_beside(other):
+        if rows := _rows_of_one_pitch(ours.axes, theirs.axes):
             pitch, count, other_count = rows
-            # Rows i and j meet if -self.width < distance + (i - j) * pitch < other.width.
-            least = max((-self.width - distance) // pitch + 1, 1 - other_count)
-            return least < count and distance + least * pitch < other.width
-        for stride, _ in self.axes:
-            if other.span_modulo(stride) <= distance % stride <= stride - self.span_modulo(stride):
+            # Rows i and j meet if -ours.width < distance + (i - j) * pitch < theirs.width.
+            least = max((-ours.width - distance) // pitch + 1, 1 - other_count)
+            return least < count and distance + least * pitch < theirs.width
+        for stride, _ in ours.axes:
+            if theirs.span_modulo(stride) <= distance % stride <= stride - ours.span_modulo(stride):
                 return False
         return self._view().overlaps(other._view())
 
@@ -93,22 +111,26 @@ class Layout:
         """Whether it has every byte of `other`. It may say no to complicated pairs that do."""
         if other.low < self.low or self.high < other.high:
             return False
-        if len(self.axes) != 1:
-            return not self.axes
-        pitch = self.axes[0][0]
-        return (other.low - self.low) % pitch + other.span_modulo(pitch) <= self.width
-
-    def _rows_beside(self, other: Layout) -> tuple[int, int, int] | None:
-        """If both are rows of one pitch: that, and the two numbers of rows."""
-        if len(self.axes) > 1 or len(other.axes) > 1:
-            return None
-        pitch = (self.axes or other.axes)[0][0]
-        own, others = ((axes[0] if axes else (pitch, 1)) for axes in (self.axes, other.axes))
-        return (pitch, own[1], others[1]) if own[0] == others[0] else None
+        axes, width = self.pattern.axes, self.pattern.width
+        if len(axes) != 1:
+            return not axes
+        pitch = axes[0][0]
+        return (other.low - self.low) % pitch + other.pattern.span_modulo(pitch) <= width
 
     def _view(self) -> View:
-        strides, shape = zip((1, self.width), *self.axes, strict=True)
+        strides, shape = zip((1, self.pattern.width), *self.pattern.axes, strict=True)
         return View(self.low, shape, strides, 1)
+
+
+def _rows_of_one_pitch(
+    first: list[tuple[int, int]], second: list[tuple[int, int]]
+) -> tuple[int, int, int] | None:
+    """That pitch, and the two numbers of rows. One without axes is a single row of any pitch."""
+    if len(first) > 1 or len(second) > 1:
+        return None
+    pitch, count = first[0] if first else (second[0][0], 1)
+    other_pitch, other_count = second[0] if second else (pitch, 1)
+    return (pitch, count, other_count) if pitch == other_pitch else None
 
 
 class _Grid(Generic[T]):
@@ -120,32 +142,71 @@ class _Grid(Generic[T]):
 
     def __init__(self, bits: int, moduli: Sequence[tuple[int, int]]) -> None:
         self.bits, self.moduli = bits, moduli
-        self.cells: dict[tuple[int, ...], dict[T, None]] = {}
+        self.cells: dict[tuple[int, ...], dict[T, Layout]] = {}
+        #: How many regions start in each range of addresses, whatever their other coordinates.
+        self.bands: Counter[int] = Counter()
+        #: Bounds on all regions that it has held: their addresses, spans, and spans by modulus.
         self.low: float = inf
-        self.high = 0
+        self.high = self.span = 0
+        self.spans = [0] * len(moduli)
+        self._last_pattern: _Pattern | None = None
+
+    def add(self, item: T, layout: Layout) -> None:
+        if (pattern := layout.pattern) is not self._last_pattern:
+            self._last_pattern, self.span = pattern, max(self.span, pattern.span)
+            for k, (modulus, _) in enumerate(self.moduli):
+                self.spans[k] = max(self.spans[k], pattern.span_modulo(modulus))
+        self.low, self.high = min(self.low, layout.low), max(self.high, layout.high)
+        self.cells.setdefault(self.cell_of(layout), {})[item] = layout
+        self.bands[layout.low >> self.bits] += 1
+
+    def remove(self, item: T, layout: Layout) -> None:
+        cell = self.cell_of(layout)
+        del self.cells[cell][item]
+        if not self.cells[cell]:
+            del self.cells[cell]
+        self.bands[cell[0]] -= 1
+        if not self.bands[cell[0]]:
+            del self.bands[cell[0]]
 
     def cell_of(self, layout: Layout) -> tuple[int, ...]:
         low = layout.low
         return low >> self.bits, *[low % modulus >> bits for modulus, bits in self.moduli]
 
-    def near(self, layout: Layout) -> Iterator[dict[T, None]]:
-        low, bits = layout.low, self.bits
-        sides: list[Any] = [range(low - (1 << bits) + 1 >> bits, (layout.high - 1 >> bits) + 1)]
-        for modulus, bits in self.moduli:
-            reach, last_cell = (1 << bits) - 1, modulus - 1 >> bits
-            span = layout.span_modulo(modulus)
-            first, last = (low - reach) % modulus, (low + span - 1) % modulus
-            if reach + span >= modulus:
-                sides.append(range(last_cell + 1))
-            elif first <= last:
-                sides.append(range(first >> bits, (last >> bits) + 1))
-            elif reach + span >> bits > len(self.cells):
-                sides.append(range(last_cell + 1))  # not worth listing: we look at every cell
-            else:
-                sides.append({*range(first >> bits, last_cell + 1), *range((last >> bits) + 1)})
-        if prod(map(len, sides)) >= len(self.cells):
-            return iter(self.cells.values())
-        return filter(None, map(self.cells.get, product(*sides)))
+    def near(self, layout: Layout) -> list[T]:
+        low, high, bits = layout.low, layout.high, self.bits
+        bands = range(low - self.span + 1 >> bits, (high - 1 >> bits) + 1)
+        if len(bands) < len(self.bands):
+            sides: list[Any] = [self.bands.keys() & bands]
+        else:
+            sides = [[band for band in self.bands if band in bands]]
+        if not (count := len(sides[0])):
+            return []
+        # Modulo each pitch, a region that overlaps starts in a window, which may wrap around.
+        windows = []
+        for (modulus, bits), reach in zip(self.moduli, self.spans, strict=True):
+            first = (low - reach + 1) % modulus
+            size = min(reach - 1 + layout.pattern.span_modulo(modulus), modulus)
+            side: Any = range(first >> bits, (min(first + size, modulus) - 1 >> bits) + 1)
+            if first + size > modulus:
+                wrapped = range((first + size - modulus - 1 >> bits) + 1)
+                is_short = len(side) + len(wrapped) < len(self.cells)
+                side = {*side, *wrapped} if is_short else range((modulus - 1 >> bits) + 1)
+            sides.append(side)
+            windows.append((first, modulus, size))
+            count *= len(side)
+        cells: Iterable[dict[T, Layout]] = self.cells.values()
+        if count < len(self.cells):
+            cells = filter(None, map(self.cells.get, product(*sides)))
+        found = [
+            (item, other.low)
+            for cell in cells
+            for item, other in cell.items()
+            if other.low < high and low < other.high
+        ]
+        for first, modulus, size in windows:
+            found = [pair for pair in found if (pair[1] - first) % modulus < size]
+        return [item for item, _ in found] if found else []
 
 
 class RegionIndex(Generic[T]):
@@ -155,36 +216,21 @@ class RegionIndex(Generic[T]):
         self._grids: dict[Hashable, _Grid[T]] = {}
 
     def add(self, item: T, layout: Layout) -> None:
-        key = _grid_key(layout)
+        key = layout.pattern.key
         if (grid := self._grids.get(key)) is None:
             grid = self._grids[key] = _Grid(*key)
-        grid.low, grid.high = min(grid.low, layout.low), max(grid.high, layout.high)
-        grid.cells.setdefault(grid.cell_of(layout), {})[item] = None
+        grid.add(item, layout)
 
     def remove(self, item: T, layout: Layout) -> None:
-        key = _grid_key(layout)
-        grid = self._grids[key]
-        cell = grid.cell_of(layout)
-        del grid.cells[cell][item]
-        if not grid.cells[cell]:
-            del grid.cells[cell]
-            if not grid.cells:
-                del self._grids[key]
+        grid = self._grids[layout.pattern.key]
+        grid.remove(item, layout)
+        if not grid.cells:
+            del self._grids[layout.pattern.key]
 
     def near(self, layout: Layout) -> list[T]:
         """All items that overlap `layout`, and some that are merely close."""
         found: list[T] = []
         for grid in self._grids.values():
             if grid.low < layout.high and layout.low < grid.high:
-                for cell in grid.near(layout):
-                    found += cell
+                found += grid.near(layout)
         return found
-
-
-def _grid_key(layout: Layout) -> tuple[int, tuple[tuple[int, int], ...]]:
-    moduli, modulus = [], 0
-    for stride, _ in reversed(layout.axes):
-        modulus = gcd(modulus, stride)
-        if (span := layout.span_modulo(modulus)) < modulus:
-            moduli.append((modulus, (span - 1).bit_length()))
-    return (layout.high - layout.low - 1).bit_length(), tuple(moduli)

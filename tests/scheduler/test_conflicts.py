@@ -62,7 +62,7 @@ def test_a_tile_is_compared_with_few_others_among_ten_thousand(shape, tile):
     for number in range(0, len(layouts), 97):
         near = index.near(layouts[number])
         assert [other for other in near if layouts[other].overlaps(layouts[number])] == [number]
-        assert len(near) <= 6 ** len(shape)
+        assert len(near) <= 3 ** len(shape)
 
 
 class Item:

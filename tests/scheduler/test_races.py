@@ -12,7 +12,7 @@ from programs import Program, assert_same, fetch
 from support import Boom, add, boom, eventually, run_script, shift_in
 
 import asyncaccel as aa
-from asyncaccel._insight.race_history import Node
+from asyncaccel._insight import race_history
 from asyncaccel._task import graph
 from asyncaccel.testing import held
 
@@ -157,7 +157,7 @@ def test_a_new_array_at_a_freed_address_is_no_race(queue, other, x):
 
 def test_tasks_known_to_have_ended_are_forgotten(queue, other, x):
     def nodes():
-        return sum(type(each) is Node for each in gc.get_objects())
+        return sum(type(each) is race_history.Node for each in gc.get_objects())
 
     before = nodes()
     for _ in range(100):
@@ -234,7 +234,9 @@ def conflict(step, other):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_checker_agrees_with_brute_force(device, seed):
+def test_the_checker_agrees_with_brute_force(device, seed, monkeypatch):
+    if seed % 3 == 0:
+        monkeypatch.setattr(race_history, "_MAX_SEARCHES", 0)
     program, choose, oracle = Program(seed, 70), random.Random(seed), Oracle()
     with (
         aa.Queue(device) as first,
