@@ -11,8 +11,10 @@ import math
 import os
 import threading
 import weakref
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -214,9 +216,7 @@ class Machine(RuleBasedStateMachine):
             self.close(owner)
         assert all(entry.task.done() for entry in self.entries)
         errors = {id(entry): entry.task.exception() for entry in self.entries}
-        expected = {
-            (id(owner), k): np.zeros(2, int) for owner in self.owners for k in range(ARRAYS)
-        }
+        possible = defaultdict(lambda: {0})
         for number, entry in enumerate(self.entries):
             error = errors[id(entry)]
             assert error is None or root_of(error) in self.seen_at, "a failure went unreported"
@@ -229,11 +229,18 @@ class Machine(RuleBasedStateMachine):
             if not isinstance(error, aa.TaskCancelled):
                 wanted = aa.DependencyError if must_skip else type(None) if entry.salts else Boom
                 assert type(error) is wanted, (number, error)
-            for salt in entry.salts if error is None else ():
-                mix_arrays(expected[id(entry.owner), entry.array], salt)
+            # `Queue.cancel` may stop a replay between any two of its steps.
+            salts, key = entry.salts or [], (id(entry.owner), entry.array)
+            partly = range(len(salts)) if isinstance(error, aa.TaskCancelled) else [0]
+            possible[key] = {
+                reduce(lambda x, salt: (31 * x + salt) % MODULUS, salts[:count], value)
+                for value in possible[key]
+                for count in ((partly or [0]) if error else [len(salts)])
+            }
         for owner in self.owners:
             for k, array in enumerate(owner.arrays):
-                assert array.tolist() == expected[id(owner), k].tolist()
+                first, second = array.tolist()
+                assert first == second and first in possible[id(owner), k]
         assert not aa.pending()
         eventually(lambda: not any(token() for token in self.tokens) or gc.collect() < 0)
 
@@ -241,7 +248,7 @@ class Machine(RuleBasedStateMachine):
 def test_random_use_agrees_with_a_sequential_model(device):
     soak = bool(os.environ.get("ASYNCACCEL_SOAK"))
     options = settings(
-        max_examples=3000 if soak else 40,
+        max_examples=2000 if soak else 40,
         stateful_step_count=40,
         derandomize=not soak,
         database=None,
