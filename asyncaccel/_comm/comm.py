@@ -25,7 +25,7 @@ from .collectives.methods import Collectives
 from .collectives.reductions import ReduceAcross
 from .collectives.splitting import Duplicate, OpenChannel, Split
 from .collectives.team import Team
-from .endpoint import Endpoint, Options
+from .endpoint import Endpoint, Family, Options
 from .point_to_point import PointToPoint, writable
 from .roster import Roster
 from .staging import gpu_of
@@ -55,7 +55,9 @@ class Comm(PointToPoint, Collectives):
                 link = Link(_checked_communicator(mpi_comm), is_ours=False)
         with graph.lock:
             roster = Roster.regular(link.size, 1, link.here) if link else Roster.regular(1, 1, 0)
-            self._endpoint = Endpoint(Team(roster, link), roster.here, {}, placement())
+            self._endpoint = Endpoint(
+                Team(roster, link), roster.here, Family(roster.here, placement())
+            )
         attach_running_loop()
 
     @classmethod
@@ -77,12 +79,12 @@ class Comm(PointToPoint, Collectives):
     @property
     def node_rank(self) -> int:
         """This rank's place among the job's ranks on its node. A `split` keeps it."""
-        return self._endpoint.placement.node_rank
+        return self._endpoint.family.placement.node_rank
 
     @property
     def device(self) -> Device:
         """The default device of this rank: the GPU for its `node_rank`, or the CPU."""
-        return self._endpoint.device()
+        return self._endpoint.family.device()
 
     def dup(self, **options: Unpack[Options]) -> Task[Self]:
         """A collective that gives a Comm of the same ranks, with traffic of its own."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -14,31 +15,32 @@ from .._task.errors import CommError
 from .._task.failure import Report, log
 from .._task.progress import progress
 from .._task.threads import host_threads
-from .endpoint import Endpoint
+from .endpoint import Endpoint, Family
 from .library import mpi
 from .messages import Receive
 from .requests import wrap_request, wrapped_requests
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 _PATIENCE_SECONDS = 10.0
+_BROKEN_SECONDS = 2.0
 
 
 class Ending:
     """Runs once for the process, when all its ranks have returned."""
 
-    def __init__(self, families: list[dict[Endpoint, None]], failures: Report, comm: Any) -> None:
+    def __init__(self, families: list[Family], failures: Report, comm: Any) -> None:
         self._families, self._failures = families, failures
         #: A communicator of the job's processes for our own use; None if there is only this one.
         self._comm = comm
+        self._debt_count, self._last_movement = 0, 0.0
         with graph.lock:
             self._busy_before = set(graph.busy)
 
     async def finish(self) -> None:
         """Raise the first failure that nobody has seen, or else see all work to its end."""
-        # What waits for a broken rank would wait for ever.
-        if not await self._anywhere(any(each.culprit for each in self._endpoints())):
-            await self._until(self._has_paid_its_debts, self._debts)
-            await self._anywhere(False)
+        is_broken = await self._anywhere(any(family.has_broken for family in self._families))
+        await self._until(partial(self._has_paid_its_debts, is_broken), self._debts)
+        await self._anywhere(False)
         await self._until(lambda: not self._has_local_work(), self._unfinished)
         # Nobody is left to send to the receives that remain.
         self.abandon("aa.run has ended")
@@ -51,7 +53,7 @@ class Ending:
 
     def _endpoints(self) -> list[Endpoint]:
         with graph.lock:
-            return [endpoint for family in self._families for endpoint in family]
+            return [endpoint for family in self._families for endpoint in family.open]
 
     async def _anywhere(self, flag: bool) -> bool:
         """Wait for the other processes, and say whether any has `flag`."""
@@ -92,14 +94,24 @@ class Ending:
             if any(claim.obliges for claim in claims)
         ]
 
-    def _has_paid_its_debts(self) -> bool:
+    def _has_paid_its_debts(self, is_broken: bool) -> bool:
         debts = self._debts()
-        if debts and self._comm is None and not self._may_yet_move():
+        if len(debts) != self._debt_count or self._may_yet_move():
+            self._debt_count, self._last_movement = len(debts), monotonic()
+            return not debts
+        if not debts:
+            return True
+        # What waits for a broken rank waits for ever. In another process, we cannot be sure.
+        is_stuck = self._comm is None or monotonic() > self._last_movement + _BROKEN_SECONDS
+        if is_stuck and is_broken:
+            log.warning("a Comm has broken, so aa.run gives up %s", _listed(debts))
+            return True
+        if self._comm is None:
             raise CommError(
                 f"every rank has returned, and nothing matches {_listed(debts)}; each send needs "
                 "its receive, and each collective its call on every rank"
             )
-        return not debts
+        return False
 
     def _may_yet_move(self) -> bool:
         operations = (task._operation for task in self._unfinished())

@@ -122,20 +122,34 @@ class Claim:
         return "the other ranks"
 
 
-class Endpoint:
-    def __init__(
-        self, team: Team, rank: int, family: dict[Endpoint, None], placement: Placement
-    ) -> None:
-        self.team = team
+class Family:
+    """One rank's endpoints that descend from the same first one."""
+
+    def __init__(self, rank: int, placement: Placement) -> None:
+        #: Its number in the first Comm, which traces and diagnostics go by.
+        self.rank = rank
         self.placement = placement
+        self.open: dict[Endpoint, None] = {}
+        self.has_broken = False
+
+    def device(self) -> Device:
+        """The rank's default device, whichever thread asks."""
+        token = assigned.set(self.placement)
+        try:
+            return device()
+        finally:
+            assigned.reset(token)
+
+
+class Endpoint:
+    def __init__(self, team: Team, rank: int, family: Family) -> None:
+        self.team = team
         self.rank = rank
         self.size = team.roster.size
-        #: This rank's open endpoints that descend from the same first one.
         self.family = family
-        family[self] = None
+        family.open[self] = None
         self.group = Group(f"rank {rank} of a Comm of {self.size}")
-        # Traces and diagnostics go by the number in the first Comm.
-        self.group.rank = next(iter(family)).group.rank if len(family) > 1 else rank
+        self.group.rank = family.rank
         self.route = team.new_route(self, team.transport)
         #: The route of all its channels, once one has been opened.
         self.private_route: Route | None = None
@@ -148,14 +162,6 @@ class Endpoint:
         self._closing: Task[None] | None = None
         self._emptied: Task[None] | None = None
         self._generation = process.generation
-
-    def device(self) -> Device:
-        """This rank's default device, whichever thread asks."""
-        token = assigned.set(self.placement)
-        try:
-            return device()
-        finally:
-            assigned.reset(token)
 
     def submit(self, operation: Operation, arrays: Sequence[Array], options: Options) -> Task[Any]:
         """Submit an operation that touches `arrays`, as `options` say."""
@@ -187,6 +193,7 @@ class Endpoint:
         """Refuse all further operations, and fail the pending ones that no peer has noticed."""
         if self.culprit is None:
             self.culprit, self._how_it_broke = culprit, (f"{culprit._describe()} {fate}", cause)
+            self.family.has_broken = True
             defer(self._fail_pending)
 
     def _fail_pending(self) -> None:
@@ -218,7 +225,7 @@ class Endpoint:
         return drain(self.group, self._closing, "close", report=report)
 
     def _leave(self) -> None:
-        del self.family[self]
+        del self.family.open[self]
         self.team.leave()
 
 

@@ -8,6 +8,8 @@ import sys
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from .._task.errors import CommError
 
 #: The largest count that an MPI before version 4 takes.
@@ -100,9 +102,15 @@ def _library_is_cuda_aware() -> bool:
     return query is not None and query() == 1
 
 
+def collectives_take_device() -> bool:
+    """Whether CUDA support, if any, reaches the nonblocking collectives that only move data."""
+    vendor, version = mpi().get_vendor()
+    return bool(vendor != "Open MPI" or version >= (5,))
+
+
 def memory_of(array: Any) -> Any:
     """A C-contiguous array as mpi4py should get it, which then asks CuPy nothing about streams."""
-    if hasattr(array, "__array_interface__"):
+    if isinstance(array, np.ndarray):
         return array
     return mpi().buffer.fromaddress(array.data.ptr, array.nbytes)
 
@@ -122,7 +130,7 @@ def byte_range_type(offset: int, size: int) -> Any:
 def post_bytes(post: Any, array: Any, *args: Any) -> Any:
     """Call `post(buffer, *args)` on the bytes of a C-contiguous array of any size."""
     if array.nbytes <= MAX_COUNT:
-        return post((memory_of(array), mpi().BYTE), *args)
+        return post((array if type(array) is np.ndarray else memory_of(array), mpi().BYTE), *args)
     whole = byte_range_type(0, array.nbytes)
     try:
         return post((memory_of(array), 1, whole), *args)

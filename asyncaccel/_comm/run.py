@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 from .._backend.placement import Placement, assigned
@@ -23,7 +23,7 @@ from .collectives.link import Link
 from .collectives.team import Team
 from .comm import Comm, abort
 from .ending import Ending
-from .endpoint import Endpoint
+from .endpoint import Endpoint, Family
 from .roster import Roster
 
 T = TypeVar("T")
@@ -68,21 +68,27 @@ class _Job(Generic[T]):
         world = library.world() if library.is_in_job() else None
         link, self._closing_comm, first, node_size = None, None, 0, 1
         if world is not None and world.size > 1:
-            _check_threads_agree(world, threads)
-            node = world.Split_type(library.mpi().COMM_TYPE_SHARED, key=world.rank)
-            first, node_size = node.rank * threads, node.size
-            node.Free()
-            # Copies, so that the application's own use of the world never matches ours.
-            link, self._closing_comm = Link(world.Dup()), world.Dup()
+            # These calls block, so they keep the poller out only if MPI cannot take both at once.
+            MPI = library.mpi()
+            with nullcontext() if MPI.Query_thread() == MPI.THREAD_MULTIPLE else graph.lock:
+                _check_threads_agree(world, threads)
+                node = world.Split_type(MPI.COMM_TYPE_SHARED, key=world.rank)
+                first, node_size = node.rank * threads, node.size
+                node.Free()
+                # Copies, so that the application's own use of the world never matches ours.
+                link, self._closing_comm = Link(world.Dup()), world.Dup()
         roster = Roster.regular(link.size if link else 1, threads, link.here if link else 0)
         team = Team(roster, link)
         self._endpoints = [
-            Endpoint(team, rank, {}, Placement(first + slot, node_size * threads, threads))
+            Endpoint(
+                team, rank, Family(rank, Placement(first + slot, node_size * threads, threads))
+            )
             for slot, rank in enumerate(roster.local)
         ]
         families = [endpoint.family for endpoint in self._endpoints]
         self._ending = Ending(families, failures, self._closing_comm)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may report a failed task at any point
+        self._is_over = False
         self._results: dict[int, T] = {}
         self._error: BaseException | None = None
         self._clean_exit: SystemExit | None = None
@@ -91,7 +97,7 @@ class _Job(Generic[T]):
 
     def run(self, main: Callable[[Comm], Awaitable[T]], factory: LoopFactory | None) -> list[T]:
         def serve(endpoint: Endpoint) -> None:
-            assigned.set(endpoint.placement)
+            assigned.set(endpoint.family.placement)
             current_rank.set(endpoint.rank)
             try:
                 with asyncio.Runner(loop_factory=factory) as runner:
@@ -103,6 +109,7 @@ class _Job(Generic[T]):
             contextvars.copy_context().run(serve, self._endpoints[0])
         else:
             self._serve_on_threads(serve)
+        self._is_over = True
         if self._error is not None:
             self._abandon()
             raise self._error
@@ -184,7 +191,8 @@ class _Job(Generic[T]):
 
     def _hear_of(self, rank: int, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """An asyncio task that failed unawaited may have left the peers waiting."""
-        if isinstance(context.get("future"), asyncio.Task) and self._error is None:
+        is_news = self._error is None and not self._is_over
+        if is_news and isinstance(context.get("future"), asyncio.Task) and "exception" in context:
             self._fail(rank, context["exception"])
         else:
             loop.default_exception_handler(context)
@@ -216,7 +224,7 @@ def _check_threads_agree(world: Any, threads: int) -> None:
 def _raise_unseen(endpoint: Endpoint) -> None:
     """Raise a failure that is surely this rank's, while the other ranks may still see theirs."""
     with graph.lock:
-        for each in endpoint.family:
+        for each in endpoint.family.open:
             each.group.raise_first()
             failure = each.culprit and each.culprit._failure
             if failure and not failure.seen:

@@ -253,12 +253,13 @@ async def test_closing_raises_a_failure_that_nobody_has_seen(comm, queue):
 
 @on_layouts(only=["2x1"], backends=["cpu"])
 async def test_closed_communicators_do_not_run_out(comm, queue):
-    for cycle in range(3000):
-        own = await comm.dup()
-        if cycle % 100 == 0:
-            await own._open_channel()
-        own.close()
-    assert await comm.allreduce(1) == comm.size
+    from mpi4py import MPI
+
+    with aa.Comm(MPI.COMM_SELF) as alone:
+        for _ in range(3000):
+            with await alone.dup() as own:
+                await own._open_channel()
+        assert await alone.allreduce(1) == 1
 
 
 @on_layouts(only=["1x1", "2x1"])

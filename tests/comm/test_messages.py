@@ -172,13 +172,15 @@ async def test_objects_of_any_size_arrive_in_order_among_arrays(comm, queue):
 async def test_a_long_message_fails_only_its_own_receive(comm, queue):
     left, right = ring(comm)
     for length in (4, 200_000):
-        buffers = [np.zeros(n) for n in (length, length // 2, length, length)]
+        buffers = [np.zeros(length) for _ in range(4)]
+        buffers[1], beyond = np.split(buffers[1], 2)
         receives = [comm.recv(x, left, tag) for tag, x in enumerate(buffers)]
         await comm.barrier()
         await aa.all_of(comm.send(np.ones(length), right, tag) for tag in range(3))
         with pytest.raises(aa.CommError, match=rf"rank {left}, tag 1.*shape \({length // 2},\)"):
             await receives[1]
         assert [(await receives[tag]).count for tag in (0, 2)] == [length, length]
+        assert not beyond.any()
         assert not receives[3].done()
         await comm.barrier()
         await comm.send(np.ones(1), right, 3)

@@ -162,6 +162,22 @@ def test_a_send_that_nobody_receives_is_reported():
         aa.run(main, ranks_per_process=2)
 
 
+def test_what_waits_for_a_broken_rank_is_given_up_and_the_rest_finished(caplog):
+    async def main(comm):
+        own, got = await comm.dup(), np.zeros(100_000)
+        comm.sendrecv(np.ones(100_000), 1 - comm.rank, got, 1 - comm.rank)
+        if comm.rank == 0:
+            own.send(got, 1, after=comm.recv_object(1, tag=8)).cancel()
+            return got, None
+        return got, own.barrier()
+
+    (first, _), (second, barrier) = aa.run(main, ranks_per_process=2)
+    assert first.all()
+    assert second.all()
+    assert barrier.cancelled()
+    assert "gives up task 'barrier'" in caplog.text
+
+
 def test_a_clean_exit_lets_the_other_ranks_finish():
     finished = []
 

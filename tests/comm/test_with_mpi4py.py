@@ -183,16 +183,17 @@ from mpi4py import MPI
 comm = aa.Comm()
 part = comm.split(0, -comm.rank).wait()
 assert part.allgather(comm.rank).wait().tolist() == [1, 0]
+copy = comm.dup().wait()
 pending = comm.recv_object(aa.ANY_SOURCE)
 with aa._task.graph.lock:
     MPI.Finalize()
-for task in (pending, part.barrier(), comm.send(np.zeros(1), 0)):
+for task in (pending, part.barrier(), copy.send(np.zeros(1), 0)):
     with pytest.raises(aa.CommError, match="finalised"):
         task.wait()
 with pytest.raises(aa.CommError, match="not running"):
     aa.Comm()
-part.close()
-comm.close()
+for each in (part, copy, comm):
+    each.close()
 """
     job = mpiexec(2, "-c", script)
     assert (job.stderr, job.returncode) == ("", 0)

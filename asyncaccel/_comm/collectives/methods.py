@@ -245,6 +245,8 @@ class Collectives:
 
 def _operand(x: Any) -> tuple[Array, type | None]:
     """`x` as an array, and the kind of scalar that it was. Scalars and lists are read now."""
+    if type(x) is np.ndarray and not x.dtype.hasobject:
+        return x, None
     if dtype := _PYTHON_DTYPES.get(type(x)):
         try:
             return np.array(x, dtype), object

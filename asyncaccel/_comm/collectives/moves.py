@@ -66,7 +66,7 @@ class _Rooted(ArrayCollective):
         """Raise if this rank expected something else."""
 
     def _gpu_for(self, task: Task[Any]) -> Backend | None:
-        backend = task._lane.backend if task._lane else self.endpoint.device()._backend
+        backend = task._lane.backend if task._lane else self.endpoint.family.device()._backend
         return backend if backend.kind == "cuda" else None
 
     def origin(self) -> tuple[bool, type | None]:

@@ -24,7 +24,7 @@ class _Derive(Collective):
 
     def join(self, team: Team, rank: int) -> Any:
         """This rank's Comm in a new team."""
-        return self._wrap(Endpoint(team, rank, self.endpoint.family, self.endpoint.placement))
+        return self._wrap(Endpoint(team, rank, self.endpoint.family))
 
 
 def _duplicate(link: Link | None) -> Steps[Link | None]:

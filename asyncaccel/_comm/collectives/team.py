@@ -16,7 +16,7 @@ from ..._task.errors import CommError
 from ..._task.internal import defer
 from ..channel import Route
 from ..endpoint import Claim, Endpoint, Mismatch, own_copy
-from ..library import mpi
+from ..library import collectives_take_device, mpi
 from ..poller import as_comm_error, finalised_error
 from ..roster import Roster
 from ..transport.direct import Direct
@@ -63,7 +63,11 @@ class Team(Routes):
         self.transport = self.new_transport(link)
         self.is_checked = os.environ.get("ASYNCACCEL_CHECK", "") not in ("", "0")
         #: Collectives that only move data can give MPI device arrays.
-        self.passes_device = isinstance(self.transport, Direct) and self.transport.takes_device
+        self.passes_device = (
+            isinstance(self.transport, Direct)
+            and self.transport.takes_device
+            and collectives_take_device()
+        )
         #: What all channels share, made for the first one.
         self.private: tuple[Link | None, Transport] | None = None
         self.channels_opened = 0

@@ -93,6 +93,9 @@ class Direct(Transport):
         self._mpi = mpi()
         self.takes_device = library.is_cuda_aware()
         self.max_tag = tag_bound()
+        # Open MPI (5.0) writes all of a message that is too long, past the end of the buffer.
+        self._always_probes = self._mpi.get_vendor()[0] == "Open MPI"
+        self._status = self._mpi.Status()
         #: Receives that must see their message first, and those that may not overtake them.
         self._probing: list[Transfer] = []
 
@@ -104,12 +107,15 @@ class Direct(Transport):
     def receive(self, transfer: Transfer) -> None:
         if self._mpi.Is_finalized():
             raise finalised_error()
-        if transfer.array is None or (self._probing and self._has_rival(transfer)):
-            self._probing.append(transfer)
-            poller.add_prober(self)
-        else:
+        must_probe = self._always_probes or transfer.array is None
+        if not must_probe and not (self._probing and self._has_rival(transfer)):
             source, tag = self._pattern(transfer)
             Posted(transfer, post_bytes(self._comm.Irecv, transfer.array, source, tag))
+        elif not self._probing and (message := self._improbe(transfer)):
+            self._receive_probed(transfer, message)
+        else:
+            self._probing.append(transfer)
+            poller.add_prober(self)
 
     def cancel(self, transfer: Transfer) -> bool:
         if transfer.request is not None:
@@ -135,15 +141,30 @@ class Direct(Transport):
         if not self._probing:
             poller.remove_prober(self)
 
+    def _improbe(self, transfer: Transfer) -> Any:
+        return self._comm.Improbe(*self._pattern(transfer), self._status)
+
+    def _receive_probed(self, transfer: Transfer, message: Any) -> None:
+        status = self._status
+        receive_probed(transfer, message, status.Get_source(), status.Get_tag(), size_of(status))
+
     def probe(self) -> bool:
-        found, status = False, self._mpi.Status()
-        for pattern in dict.fromkeys(map(self._pattern, self._probing)):
-            while self._take_one(pattern, status):
-                found = True
+        if len(self._probing) == 1:
+            transfer = self._probing[0]
+            if message := self._improbe(transfer):
+                self._stop_probing(transfer)
+                self._receive_probed(transfer, message)
+            return bool(message)
+        found = False
+        if self._comm.Iprobe():
+            for pattern in dict.fromkeys(map(self._pattern, self._probing)):
+                while self._take_one(pattern):
+                    found = True
         return found
 
-    def _take_one(self, pattern: tuple[int, int], status: Any) -> bool:
+    def _take_one(self, pattern: tuple[int, int]) -> bool:
         """Give one message to the earliest receive that matches it, if there is such a pair."""
+        status = self._status
         while self._comm.Iprobe(*pattern, status):
             source, tag = status.Get_source(), status.Get_tag()
             first = next((each for each in self._probing if each.matches(source, tag)), None)
@@ -153,7 +174,7 @@ class Direct(Transport):
                 pattern = self._pattern(first)  # an older message may be waiting for that receive
             elif message := self._comm.Improbe(source, tag, status):
                 self._stop_probing(first)
-                receive_probed(first, message, source, tag, size_of(status))
+                self._receive_probed(first, message)
                 return True
         return False
 
