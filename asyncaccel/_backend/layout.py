@@ -47,9 +47,9 @@ class View(NamedTuple):
         """Whether they have a byte in common; True if that is too hard to tell."""
         if not self.may_overlap(other):
             return False
-        arrays = (np.asarray(_Addresses(view)) for view in (self, other))
+        ours, theirs = np.asarray(_Addresses(self)), np.asarray(_Addresses(other))
         try:
-            return bool(np.shares_memory(*arrays, max_work=_MAX_WORK))
+            return bool(np.shares_memory(ours, theirs, max_work=_MAX_WORK))  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 

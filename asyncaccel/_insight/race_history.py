@@ -111,7 +111,9 @@ class Node:
         """A serial up to which this is known to follow the tasks of `chain`."""
         if chain is self._chain:
             return self.serial
-        since, until = (self._chain.shortcuts or {}).get(chain, (0, -1))
+        if self._chain.shortcuts is None:
+            return -1
+        since, until = self._chain.shortcuts.get(chain, (0, -1))
         return until if since <= self.serial else -1
 
     def _note_reach(self, chain: _Chain, until: int) -> None:
