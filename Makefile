@@ -35,14 +35,16 @@ lint: setup
 docs: setup
 	$(BIN)/mkdocs build --strict
 
-# The native core's stress test, without Python, under each sanitizer.
+# The native core's stress tests, without Python, under each sanitizer.
 sanitize: sanitize-thread sanitize-address,undefined
 sanitize-%:
 	mkdir -p build
-	$(CC) -std=c11 -D_POSIX_C_SOURCE=200809L -O1 -g -Wall -Wextra -Werror -pthread \
-		-fsanitize=$* -fno-sanitize-recover=all -Iasyncaccel/_native -o build/stress-$* \
-		tests/native/stress.c $$(grep -l '"core.h"' asyncaccel/_native/*.c | xargs grep -L '"binding.h"')
-	setarch -R build/stress-$*
+	for test in tests/native/*.c; do \
+		$(CC) -std=c11 -D_POSIX_C_SOURCE=200809L -O1 -g -Wall -Wextra -Werror -pthread \
+			-fsanitize=$* -fno-sanitize-recover=all -Iasyncaccel/_native -o build/stress-$* \
+			$$test $$(grep -L '"binding.h"' asyncaccel/_native/*.c) \
+		&& setarch -R build/stress-$* || exit; \
+	done
 
 soak: setup
 	ASYNCACCEL_SOAK=1 $(WRAPPER) $(BIN)/python -m pytest tests/soak --timeout 3600 $(ARGS)

@@ -2,8 +2,9 @@
 
     mpiexec -n 4 python examples/heat.py [--size N] [--steps N] [--picture heat.png]
 
-Each step updates the interior of a block while its ghosts travel, and then its boundary. The field
-has the same bits for any number of ranks, which the printed checksum shows.
+Each step updates the interior of a block while its ghosts travel, and then its boundary. The steps
+are recorded once and replayed. The field has the same bits for any number of ranks, which the
+printed checksum shows.
 """
 
 import argparse
@@ -51,9 +52,14 @@ async def simulate(comm, size, steps):
         async with aa.Queue() as queue:
             u = queue.to_device(initial_field(halo, size))
             new = queue.zeros_like(u)
-            for _ in range(steps):
+            # A graph keeps the arrays that it was recorded with, so it goes there and back.
+            with queue.record() as two_steps:
                 step(queue, halo, u, new)
-                u, new = new, u
+                step(queue, halo, new, u)
+            queue.replay(two_steps, times=steps // 2)
+            if steps % 2:
+                step(queue, halo, u, new)
+                u = new
             total = await queue.launch_reduce(heat, halo.owned, u, op=aa.EXACT_SUM, comm=comm)
             block = await queue.to_host(u[halo.owned])
 

@@ -16,6 +16,9 @@
 /* A thread that is running claims its share within this many turns. */
 #define TURNS_BEFORE_TAKING_OVER 12
 #define TURNS_BEFORE_YIELDING 128
+/* After losing time to a thread that other programs have pushed off its core, work alone for longer than that. */
+#define ALONE_PER_LOSS 16
+#define LONGEST_ALONE_NS 100000000
 
 /* An offer is its number, its count of shares and whether they are cut. A claim is the number and a count. */
 #define NUMBER_SHIFT 16
@@ -25,9 +28,9 @@ static int shares_of(uint64_t offer) { return (int)((offer & LOW_BITS) >> 1); }
 static bool is_cut(uint64_t offer) { return offer & 1; }
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-bool aa_spin_once(int64_t *turns) {
-    if (*turns < TURNS_BEFORE_YIELDING) {
-        ++*turns;
+bool aa_spin_once(aa_spin *spin) {
+    if (spin->turns < TURNS_BEFORE_YIELDING) {
+        spin->turns++;
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -35,9 +38,8 @@ bool aa_spin_once(int64_t *turns) {
 #endif
         return true;
     }
-    /* From here on `*turns` is the time at which yielding began. */
-    if (*turns == TURNS_BEFORE_YIELDING) *turns = aa_now();
-    return aa_spin_again(*turns, AA_SPIN_NS);
+    if (!spin->yielding_since) spin->yielding_since = aa_now();
+    return aa_spin_again(spin->yielding_since, AA_SPIN_NS);
 }
 
 bool aa_crew_init(aa_crew *crew, int size, int threads_per_range) {
@@ -159,11 +161,14 @@ static void run_together(aa_crew *crew, int seat, aa_range *range, int64_t from,
     if (measure && own) range->ns = (float)(aa_now() - started) * (float)range->chunks / (float)own;
 
     int64_t awaited = crew->chunks_awaited + range->chunks - from - own;
-    for (int64_t turns = 0; !others_are_done(crew, (uint64_t)awaited);) {
-        if (!aa_spin_once(&turns)) sleep_until(crew, others_are_done, (uint64_t)awaited);
-        if (turns == TURNS_BEFORE_TAKING_OVER) awaited -= run_all_shares(crew, offer, seat);
+    aa_spin spin = {0};
+    while (!others_are_done(crew, (uint64_t)awaited)) {
+        if (!aa_spin_once(&spin)) sleep_until(crew, others_are_done, (uint64_t)awaited);
+        if (spin.turns == TURNS_BEFORE_TAKING_OVER) awaited -= run_all_shares(crew, offer, seat);
     }
     crew->chunks_awaited = awaited;
+    int64_t lost = !cut && spin.yielding_since ? aa_now() - spin.yielding_since : 0;
+    if (lost > AA_SPIN_NS) crew->alone_ns = smaller(ALONE_PER_LOSS * lost, LONGEST_ALONE_NS);
 }
 
 /* While nodes are waiting, the others have better things to do. */
@@ -173,6 +178,10 @@ void aa_crew_run(aa_crew *crew, int seat, aa_range *range, bool measure, bool fr
     int shares = (int)smaller(crew->threads_per_range, range->chunks);
     bool cut = shares > 1 && (range->ns < 0 || range->ns > (float)shares * LONG_SHARE_NS);
     if (!cut) shares = (int)smaller(shares, (int64_t)(range->ns / SHORTEST_SHARE_NS));
+    if (!cut && shares > 1 && crew->alone_ns > 0) {
+        crew->alone_ns -= (int64_t)range->ns;
+        shares = 1;
+    }
     if (cut || (shares > 1 && from_pool)) call_pool(crew);
     if (!cut) shares = (int)smaller(shares, crew->seated);
 
@@ -193,7 +202,7 @@ void aa_crew_run(aa_crew *crew, int seat, aa_range *range, bool measure, bool fr
 static bool has_work(aa_crew *crew, uint64_t seen_offer) { return crew->offer != seen_offer || crew->ready_nodes || crew->over; }
 
 bool aa_crew_wait(aa_crew *crew, int seat, uint64_t *seen_offer) {
-    for (int64_t turns = 0; !crew->over;) {
+    for (aa_spin spin = {0}; !crew->over;) {
         uint64_t offer = crew->offer;
         if (offer != *seen_offer) {
             *seen_offer = offer;
@@ -201,15 +210,15 @@ bool aa_crew_wait(aa_crew *crew, int seat, uint64_t *seen_offer) {
             if (done) {
                 crew->chunks_by_others += done;
                 wake_sleepers(crew);
-                turns = 0;
+                spin = (aa_spin){0};
             }
         }
         if (seat && aa_helpers_needed_before(crew->request.priority)) return false;
         if (crew->ready_nodes) return true;
-        if (aa_spin_once(&turns)) continue;
+        if (aa_spin_once(&spin)) continue;
         if (seat) return false;
         sleep_until(crew, has_work, *seen_offer);
-        turns = 0;
+        spin = (aa_spin){0};
     }
     return false;
 }

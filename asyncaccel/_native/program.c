@@ -45,8 +45,8 @@ static bool runs_first(const aa_program *program, int32_t a, int32_t b) {
 }
 
 static void lock_ready(aa_program *program) {
-    for (int64_t turns = 0; atomic_exchange_explicit(&program->crew.ready_locked, true, memory_order_acquire);)
-        if (!aa_spin_once(&turns)) sched_yield();
+    for (aa_spin spin = {0}; atomic_exchange_explicit(&program->crew.ready_locked, true, memory_order_acquire);)
+        if (!aa_spin_once(&spin)) sched_yield();
 }
 
 static void unlock_ready(aa_program *program) { atomic_store_explicit(&program->crew.ready_locked, false, memory_order_release); }

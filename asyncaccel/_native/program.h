@@ -71,6 +71,7 @@ typedef struct {
     _Alignas(AA_CACHE_LINE) atomic_bool offering;
     int64_t chunks_awaited;
     uint64_t offers;
+    _Atomic int64_t alone_ns; /* how much short work to do unshared, after waiting for a thread that had lost its core */
 
     _Alignas(AA_CACHE_LINE) atomic_int ready_nodes;
     atomic_bool ready_locked;
@@ -88,5 +89,10 @@ void aa_crew_run(aa_crew *, int seat, aa_range *, bool measure, bool from_pool);
 /* Helps with others' ranges until a node is ready. False when the thread is to leave; seat 0 stays to the end. */
 bool aa_crew_wait(aa_crew *, int seat, uint64_t *seen_offer);
 
-/* One turn of a wait for another thread. False once `*turns`, from 0, has become too many to go on spinning. */
-bool aa_spin_once(int64_t *turns);
+typedef struct {
+    int turns;
+    int64_t yielding_since; /* the first turns do not even read the clock */
+} aa_spin;
+
+/* One turn of a wait for another thread. False once it is time to sleep. */
+bool aa_spin_once(aa_spin *);

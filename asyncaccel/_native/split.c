@@ -12,6 +12,8 @@
 #define MAX_SHARES 64
 #define CHUNKS_PER_THREAD 8
 #define MAX_PARTIALS 4096
+/* Clearing and folding a chunk's totals costs as much as a few hundred simple indices. */
+#define SHORT_REDUCTION_CHUNK 2048
 /* Work shorter than this ends before a helper pays for itself. */
 #define WORTH_SHARING_NS 8000
 
@@ -55,6 +57,10 @@ int64_t aa_chunk_size(const aa_work *work, int64_t count, int threads) {
     }
     if (threads == 1 || count < 2) return count ? count : 1;
     int64_t size = divide_up(count, (int64_t)threads * CHUNKS_PER_THREAD);
+    if (work->routine->merge && size > 4 * CACHE_LINE && size < SHORT_REDUCTION_CHUNK) {
+        int64_t per_thread = count / threads / SHORT_REDUCTION_CHUNK;
+        size = divide_up(count, threads * (per_thread > 2 ? per_thread : 2));
+    }
     return size > 4 * CACHE_LINE ? divide_up(size, CACHE_LINE) * CACHE_LINE : size; /* whole vectors */
 }
 

@@ -111,6 +111,7 @@ def test_a_graph_that_could_not_be_built_is_built_for_the_next_replay(queue):
 def test_a_fault_ends_a_replay(device):
     source = """
         import cupy
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the driver may report the fault there
         wild = cupy.RawKernel('extern "C" __global__ void wild(long p) { *(int *)p = 1; }', "wild")
         queue = aa.Queue()
         with queue.record() as graph:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from layouts import on_layouts
 from programs import Program, assert_same
-from support import Boom, add, boom
+from support import Boom, add, boom, busy
 
 import asyncaccel as aa
 from asyncaccel.testing import held
@@ -228,3 +228,19 @@ async def test_closing_a_comm_waits_for_its_replays(comm, queue):
     assert x[0] == comm.size**6
     with pytest.raises(aa.ClosedError):
         queue.replay(graph)
+
+
+@on_layouts(only=("1x1",))
+async def test_a_replay_whose_comm_was_abandoned_still_keeps_its_place(comm, queue):
+    own = await comm.dup()
+    with queue.record() as graph:
+        own.barrier(queue=queue)
+    await queue.replay(graph)
+    with busy(queue):
+        with aa.Queue("cpu") as gate, held(gate):
+            replay = queue.replay(graph, after=gate.marker())
+            with pytest.raises(Boom), own:
+                boom()
+        assert not replay.done()
+    with pytest.raises(aa.TaskCancelled):
+        await replay

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import Boom, add, boom, busy, shift_in
+from support import Boom, add, boom, busy, run_script, shift_in
 
 import asyncaccel as aa
 from asyncaccel.testing import held
@@ -265,3 +265,48 @@ def test_the_race_checker_looks_inside_a_recording_and_at_its_replays(queue):
             third.fill(x, 5)
         replay.wait()
     assert x[0] == 2
+
+
+def test_a_forked_child_is_refused_its_parents_graph():
+    source = """
+        import warnings
+        warnings.simplefilter("ignore")
+        with aa.Queue() as queue, queue.record() as graph:
+            queue.marker()
+        if os.fork() == 0:
+            try:
+                aa.Queue().replay(graph)
+            except aa.Error as error:
+                print("spawn" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_script(source) == "True\n"
+
+
+def test_a_recorded_coroutine_runs_on_trio(queue):
+    trio = pytest.importorskip("trio")
+    passes = []
+
+    async def note():
+        await trio.lowlevel.checkpoint()
+        passes.append(None)
+
+    async def main():
+        with queue.record() as graph:
+            queue.host_task(note)
+        await queue.replay(graph, times=3)
+
+    trio.run(main)
+    assert len(passes) == 3
+
+
+def test_a_profile_lists_a_replay_and_its_functions(queue):
+    x = queue.zeros(1)
+    with queue.record(name="step") as graph:
+        queue.launch(add, 1, x, 1.0)
+        queue.host_task(int)
+    queue.drain().wait()
+    with aa.profile() as profile:
+        queue.replay(graph, times=3).wait()
+    assert {name: each.count for name, each in profile.stats.items()} == {"step": 1, "int": 3}

@@ -204,7 +204,8 @@ class CudaBackend(Backend):
         return graphs.make_ready(operation)
 
     def stretch(self, members: Sequence[Member], lane: DeviceLane) -> Stretch:
-        return graphs.CudaStretch(self.gpu, members)
+        ranked = [each._replace(priority=self.stream_priority(each.priority)) for each in members]
+        return graphs.CudaStretch(self.gpu, ranked)
 
     def marker(self) -> Operation:
         return _MARKER

@@ -96,6 +96,7 @@ stream_wait_event = _quick("cuStreamWaitEvent").call
 record_event = _quick("cuEventRecord").call
 wait_for_event = _quick("cuEventSynchronize").call
 _launch_kernel = _quick("cuLaunchKernel").call
+launch_graph = _quick("cuGraphLaunch").call
 copy = _quick("cuMemcpyAsync").call
 copy_between_devices = _quick("cuMemcpyPeerAsync").call
 memset = {size: _quick(f"cuMemsetD{8 * size}Async").call for size in (1, 2, 4)}

@@ -34,7 +34,6 @@ _begin_capture = driver.bind("cuStreamBeginCapture_v2", _p, c_int)
 _end_capture = driver.bind("cuStreamEndCapture", _p, _p)
 _instantiate = driver.bind("cuGraphInstantiateWithFlags", _p, _p, c_ulonglong)
 _upload = driver.bind("cuGraphUpload", _p, _p)
-_launch = driver.bind("cuGraphLaunch", _p, _p)
 _destroy_graph = driver.bind("cuGraphDestroy", _p, checked=False)
 _destroy_executable = driver.bind("cuGraphExecDestroy", _p, checked=False)
 
@@ -44,10 +43,11 @@ def make_ready(operation: Operation) -> bool:
 
 
 class CudaStretch(Stretch):
-    """Building one may block."""
+    """Building one may block. The members' priorities are those of streams."""
 
     def __init__(self, gpu: Gpu, members: Sequence[Member]) -> None:
-        self._executable: _Executable | None = None
+        #: None if no member makes a driver call.
+        self.executable: _Executable | None = None
         self._discard = stand_in.discarded.append
         self._members = members  # they own the memory and the modules that the graph refers to
         # Each node may take the room of a launch in the stream.
@@ -55,67 +55,79 @@ class CudaStretch(Stretch):
         self.most_passes = min(_CALLS_PER_TASK // max(self.calls, 1), _LAUNCHES_PER_TASK)
         if self.calls:
             with gpu.current():
-                self._executable = _Executable(gpu, _build(members))
-        self.handle = self._executable.handle if self._executable else 0
+                self.executable = _build(gpu, members)
 
     def passes(self, count: int, priority: int) -> Passes:
         return _CudaPasses(self, count)
 
     def __del__(self) -> None:
-        if self._executable is not None:
-            self._discard(self._executable)
+        if self.executable is not None:
+            self._discard(self.executable)
 
 
 class _CudaPasses(CudaOperation, Passes):
     __slots__ = ("_count", "_stretch", "calls")
 
     def __init__(self, stretch: CudaStretch, count: int) -> None:
-        self._stretch, self._count = stretch, count if stretch.handle else 0
+        self._stretch, self._count = stretch, count
         self.calls = stretch.calls * count
 
     def enqueue(self, stream: int) -> None:
-        for _ in range(self._count):
-            _launch(self._stretch.handle, stream)
+        if executable := self._stretch.executable:
+            executable.launch(self._count, stream)
 
 
 class _Executable:
     """Destroys its graph when it is dropped, which may block."""
 
     def __init__(self, gpu: Gpu, handle: int) -> None:
-        self._gpu, self.handle, self._generation = gpu, handle, process.generation
+        self._gpu, self._handle, self._generation = gpu, handle, process.generation
+        self._uploaded = 0
+
+    def upload(self, stream: int) -> None:
+        """Spares the first launch this work, which it would do on the submitting thread."""
+        _upload(self._handle, stream)
+        self._uploaded = self._gpu.take_event(False)
+        driver.record_event(self._uploaded, stream)
+
+    def launch(self, count: int, stream: int) -> None:
+        if self._uploaded:
+            driver.stream_wait_event(stream, self._uploaded, 0)
+            self._gpu.spare_events[False].append(self._uploaded)
+            self._uploaded = 0
+        for _ in range(count):
+            driver.launch_graph(self._handle, stream)
 
     def __del__(self) -> None:
         # Neither an exiting interpreter nor a forked child may call the driver.
         if not is_finalizing() and not graph.closed and self._generation == process.generation:
             with suppress(DeviceError), self._gpu.current():
-                _destroy_executable(self.handle)
+                _destroy_executable(self._handle)
+                if self._uploaded:
+                    _destroy_event(self._uploaded)
 
 
-def _build(members: Sequence[Member]) -> int:
+def _build(gpu: Gpu, members: Sequence[Member]) -> _Executable:
     for _ in range(_CAPTURE_ATTEMPTS - 1):
         try:
-            return _build_once(members)
+            return _build_once(gpu, members)
         except (MemberError, driver.DriverError) as error:
             cause = error.error if isinstance(error, MemberError) else error
             # The second is how CuPy's exceptions say it.
             if getattr(cause, "code", getattr(cause, "status", 0)) != _CAPTURE_INVALIDATED:
                 raise
-    return _build_once(members)
+    return _build_once(gpu, members)
 
 
-def _build_once(members: Sequence[Member]) -> int:
+def _build_once(gpu: Gpu, members: Sequence[Member]) -> _Executable:
     with ExitStack() as cleanup:
         capture = _Capture(cleanup)
         captured = capture.run(members)
         cleanup.callback(_destroy_graph, captured)
         # Otherwise all nodes have the priority of the stream that the graph is launched on.
         flags = _USE_NODE_PRIORITY if len({member.priority for member in members}) > 1 else 0
-        executable = driver.create(_instantiate, captured, flags)
-        try:
-            _upload(executable, capture.origin)  # or the first launch would, on its own thread
-        except BaseException:
-            _destroy_executable(executable)
-            raise
+        executable = _Executable(gpu, driver.create(_instantiate, captured, flags))
+        executable.upload(capture.origin)
         return executable
 
 
@@ -160,7 +172,6 @@ class _Capture:
                 driver.stream_wait_event(self.origin, self._placed[last][1], 0)
 
     def _branch_for(self, position: int, earlier: tuple[int, ...], priority: int, fork: int) -> int:
-        priority = max(-8, min(0, priority))
         branches = self._branches[priority]
         for before in reversed(earlier):
             stream = self._placed[before][0]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..._backend import DeviceLane
-from ..._task import After, Task, dependencies
+from ..._task import After, Task, dependencies, process
 from ..._task import graph as task_graph
 from ..._task.errors import Error
 from ..base import BaseQueue
@@ -75,7 +75,11 @@ class ReplayMethods(BaseQueue):
         all passes. `times=0` only prepares the graph, as the first replay otherwise does.
         """
         script = graph._script if type(graph) is Graph else None
-        if script is None or script.backend is not self._backend:
+        if (
+            script is None
+            or script.backend is not self._backend
+            or script.generation != self._generation
+        ):
             script = self._script_of(graph)
         if type(times) is not int or not 0 <= times <= _MAX_TIMES:
             times = _checked_times(times)
@@ -95,6 +99,8 @@ class ReplayMethods(BaseQueue):
                 f"replay takes the graph of `with queue.record() as graph`, not {graph!r}"
             )
         script = graph._finished()
+        if script.generation != process.generation:
+            raise process.inherited(f"graph {graph.name!r}")
         if script.backend is not self._backend:
             raise TypeError(
                 f"graph {graph.name!r} was recorded on {graph.device} and the queue is on "

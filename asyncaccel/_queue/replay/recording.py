@@ -122,6 +122,11 @@ class Recording:
         footprint = footprint_of(operation)
         priority = max(-_MAX_PRIORITY, min(_MAX_PRIORITY, self._queue._priority_of_call()))
         with graph.lock:
+            if self._queue._recording is not self:
+                raise Error(
+                    f"the recording of {self._group.description} ended during this call; "
+                    "let no other thread submit to a queue while it records"
+                )
             for earlier in after:
                 if isinstance(earlier, RecordedTask) and earlier._group is not self._group:
                     earlier._refuse()

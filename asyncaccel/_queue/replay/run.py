@@ -227,10 +227,12 @@ class Run(Group):
         return withdrawn
 
     def _wind_down(self, replay: Task[Any]) -> None:
-        if not self.unfinished:
+        # If no step was submitted, the work before the replay is still among the previous.
+        pending = (*self.unfinished, *(t for t in self._previous if t._state != graph.SETTLED))
+        if not pending:
             self._conclude(replay)
         elif all(end._state == graph.SETTLED for end in self._rounds):
-            self._rounds = deque([checkpoint(tuple(self.unfinished), self._advance)])
+            self._rounds = deque([checkpoint(pending, self._advance)])
 
     def _conclude(self, replay: Task[Any]) -> None:
         first, self.acts_for = self._first_failure, None

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from ..._backend import DeviceLane
-from ..._task import HostCall, Operation, Preparation, Procedure, Steps, Task, step
+from ..._task import HostCall, Operation, Preparation, Procedure, Steps, Task, process, step
 from ..conflicts import footprint
 from ..regions import Region, region_of
 from .nodes import Node
@@ -27,7 +27,7 @@ class Script:
         #: The tasks from outside the recording that its calls were to follow.
         self.awaited = awaited
         self.has_marker = has_marker
-        self.backend = lane.backend
+        self.backend, self.generation = lane.backend, process.generation
         self._lane = lane
         operations = [node.operation for node in nodes]
         self.external = any(operation.external for operation in operations)
