@@ -118,6 +118,14 @@ class Claim:
         if waiter is not None and waiter is not self.owner:
             graph.finish(waiter)
 
+    def awaits_turn(self) -> bool:
+        """Whether it is ready, and earlier claims hold it back."""
+        return False
+
+    def is_behind(self, earlier: Claim) -> bool:
+        """Whether it must follow `earlier`, and that is not ready."""
+        return False
+
     def describe(self) -> str:
         return "the other ranks"
 
@@ -160,7 +168,6 @@ class Endpoint:
         self.culprit: Task[Any] | None = None
         self._how_it_broke: tuple[str, BaseException | None] = ("", None)
         self._closing: Task[None] | None = None
-        self._emptied: Task[None] | None = None
         self._generation = process.generation
 
     def submit(self, operation: Operation, arrays: Sequence[Array], options: Options) -> Task[Any]:
@@ -204,8 +211,6 @@ class Endpoint:
 
     def retire(self, task: Task[Any]) -> None:
         self.claims.pop(task, None)
-        if self._emptied is not None and not self.claims:
-            graph.finish(self._emptied)
 
     def abandon(self, reason: str) -> None:
         """Stop waiting for the peers."""
@@ -220,13 +225,23 @@ class Endpoint:
             if self._closing is None:
                 if self.culprit is not None:
                     self.abandon("its broken Comm was closed")
-                self._emptied = signal() if self.claims else None
-                self._closing = drain(self.group, self._emptied, report=False, then=self._leave)
-        return drain(self.group, self._closing, "close", report=report)
+                closing: Task[None] = Task(_Leave(self), self.group, essential=True)
+                graph.submit(closing, (), tuple(self.claims))
+                self._closing = closing
+        return drain(self.group, name="close", report=report)
 
-    def _leave(self) -> None:
-        del self.family.open[self]
-        self.team.leave()
+
+class _Leave(Operation):
+    label = "close"
+    tolerant = True
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def start(self, task: Task[Any]) -> None:
+        del self._endpoint.family.open[self._endpoint]
+        self._endpoint.team.leave()
+        graph.finish(task)
 
 
 def submit(

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from .._task import Procedure, Steps, Task
+from .._task import Procedure, Steps, Task, graph
 from .._task.errors import DependencyError
 from .endpoint import Claim, Endpoint
 
@@ -62,6 +62,24 @@ class Communication(Procedure):
         for claim in self.endpoint.claims.get(task, ()):
             claim.forfeit()
         self.endpoint.retire(task)
+
+    def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
+        """The order on a communicator has no edges in the graph, so this follows it."""
+        earlier = None if task._state == graph.HELD else self._first_obstacle(task)
+        for needed in graph.ancestors(earlier) if earlier else ():
+            is_local = not needed._resolved and not isinstance(needed._operation, Communication)
+            if is_local and (why := needed._operation.needs_this_thread(needed, forever)):
+                return f"whose turn on its Comm comes after {needed._describe()}, {why}"
+        return None
+
+    def _first_obstacle(self, task: Task[Any]) -> Task[Any] | None:
+        own = [claim for claim in self.endpoint.claims.get(task, ()) if claim.awaits_turn()]
+        for earlier, claims in self.endpoint.claims.items() if own else ():
+            if earlier is task:
+                break
+            if any(mine.is_behind(theirs) for mine in own for theirs in claims):
+                return earlier
+        return None
 
     def bytes_moved(self, task: Task[Any]) -> int:
         reads, writes = self.accesses()

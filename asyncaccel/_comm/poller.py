@@ -25,8 +25,8 @@ class Prober(Protocol):
     def probe(self) -> bool:
         """Look, and say whether anything was found."""
 
-    def finalised(self, error: CommError) -> None:
-        """Fail whatever is waiting."""
+    def fail(self, error: Exception) -> None:
+        """Hear that probing has stopped for good, and fail whatever is waiting."""
 
 
 def finalised_error() -> CommError:
@@ -83,7 +83,11 @@ class Poller:
         moved = False
         if self._probers:
             for prober in tuple(self._probers):
-                moved |= prober.probe()
+                try:
+                    moved |= prober.probe()
+                except MPI.Exception as error:
+                    self.remove_prober(prober)
+                    prober.fail(as_comm_error(error))
         if len(self._requests) == 1:
             return self._test_the_only_one(MPI) or moved
         return (bool(self._requests) and self._test_all(MPI)) or moved
@@ -131,12 +135,13 @@ class Poller:
         for owner in owners:
             owner.completed(None, finalised_error())
         for prober in probers:
-            prober.finalised(finalised_error())
+            prober.fail(finalised_error())
 
     def leak_buffers(self) -> None:
         """mpi4py finalises MPI after Python has freed its objects, and MPI may use them then."""
-        if self._owners:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._requests, self._owners)))
+        if self._owners or self._probers:
+            pending = self._requests, self._owners, self._probers
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pending))
 
 
 poller = Poller()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Unpack
 
 from .._task import Group, Operation, Task, graph, process
-from .._task.errors import CommError
 from .endpoint import Options, submit
 from .library import mpi, started_mpi
 from .poller import as_comm_error, poller
@@ -14,49 +13,56 @@ wrapped_requests = Group("no queue")
 process.after_fork.append(wrapped_requests.unfinished.clear)
 
 
-class _Watch:
-    """Tests one request with the lower-case call, the only one that keeps a pickled object."""
-
-    def __init__(self, task: Task[Any], request: Any, keep: object) -> None:
-        self._task, self._request = task, request
-        self._keep = keep  # the task lets go of it if it is abandoned
-
-    def probe(self) -> bool:
-        try:
-            ended, value = self._request.test()
-        except Exception as error:
-            poller.remove_prober(self)
-            is_from_mpi = isinstance(error, mpi().Exception)
-            graph.fail(self._task, as_comm_error(error) if is_from_mpi else error)
-            return True
-        if ended:
-            poller.remove_prober(self)
-            graph.finish(self._task, value)
-        return bool(ended)
-
-    def finalised(self, error: CommError) -> None:
-        graph.fail(self._task, error)
-
-
 class _Request(Operation):
+    """Polled from its submission to its end, whatever becomes of its task, because MPI has it.
+
+    It is tested alone and with the lower-case call, the only one that keeps a pickled object.
+    """
+
     label = "request"
     external = True
     is_communication = True
     cancellable = False
     replayable = False
 
-    def __init__(self, request: Any) -> None:
-        self._request = request
+    def __init__(self, request: Any, buffers: object) -> None:
+        self._request, self._buffers = request, buffers
+        self._task: Task[Any] | None = None
+        self._outcome: tuple[Any, Exception | None] | None = None
 
-    def waits_for(self, task: Task[Any]) -> str:
-        return "an MPI request"
+    def waits_for(self, task: Task[Any]) -> str | None:
+        return None if self._outcome else "an MPI request"
+
+    def submitted(self, task: Task[Any]) -> None:
+        poller.add_prober(self)
 
     def start(self, task: Task[Any]) -> None:
-        poller.add_prober(_Watch(task, self._request, task._keep))
+        self._task = task
+        if self._outcome is not None:
+            self._end(*self._outcome)
 
     def dropped(self, task: Task[Any]) -> None:
-        if task._state == graph.HELD:
-            self.start(task)  # MPI has it regardless, so it needs its buffers and its polling
+        self._task = None
+
+    def probe(self) -> bool:
+        try:
+            ended, value = self._request.test()
+        except Exception as error:
+            self.fail(as_comm_error(error) if isinstance(error, mpi().Exception) else error)
+            return True
+        if ended:
+            self._end(value, None)
+        return bool(ended)
+
+    def fail(self, error: Exception) -> None:
+        self._end(None, error)
+
+    def _end(self, value: Any, error: Exception | None) -> None:
+        poller.remove_prober(self)
+        self._outcome = value, error
+        task, self._task = self._task, None
+        if task is not None:
+            graph.finish(task, value) if error is None else graph.fail(task, error)
 
 
 def wrap_request(request: Any, **options: Unpack[Options]) -> Task[Any]:
@@ -72,4 +78,4 @@ def wrap_request(request: Any, **options: Unpack[Options]) -> Task[Any]:
         )
     with graph.lock:
         started_mpi()
-    return submit(wrapped_requests, _Request(request), (), **options)
+    return submit(wrapped_requests, _Request(request, options.get("keep")), (), **options)

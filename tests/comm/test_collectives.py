@@ -113,7 +113,14 @@ async def test_reductions_of_empty_and_large_arrays(comm, queue):
 
 @on_layouts
 async def test_moves_agree_with_numpy(comm, queue):
-    for row, dtype in [((), "?"), ((3, 3), "c8"), ((), RECORD), ((0,), "f8"), ((9_000,), "f8")]:
+    for row, dtype in [
+        ((), "?"),
+        ((3, 3), "c8"),
+        ((), RECORD),
+        ((2,), "m8[s]" if queue.device.kind == "cpu" else "f2"),
+        ((0,), "f8"),
+        ((9_000,), "f8"),
+    ]:
         await check_moves(comm, queue, row, dtype)
 
 

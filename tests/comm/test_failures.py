@@ -267,3 +267,16 @@ async def test_a_pending_task_says_what_it_waits_for(comm, queue):
     receive = comm.recv(np.zeros(1), comm.size - 1, tag=7)
     assert f"recv from rank {comm.size - 1}, tag 7" in str(aa.pending())
     assert receive.cancel()
+
+
+@on_layouts(only=["1x1", "2x1"])
+async def test_blocking_on_a_turn_that_needs_this_thread_raises(comm, queue):
+    own, x = await comm.dup(), np.zeros(1)
+    with held(queue):
+        tasks = [own.barrier(queue=queue), own.send(x, own.rank, queue=queue)]
+        behind = [own.allreduce(1), own.send(x, own.rank, tag=1)]
+        tasks += [own.recv(np.zeros(1), own.rank, tag) for tag in (0, 1)]
+        for block in (behind[0].wait, behind[1].wait, own.close):
+            with pytest.raises(aa.Error, match="would never end"):
+                block()
+    await aa.all_of(tasks + behind)

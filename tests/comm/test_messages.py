@@ -1,7 +1,6 @@
 """Sends and receives, on every layout of ranks."""
 
 import asyncio
-import gc
 import threading
 import weakref
 
@@ -266,7 +265,6 @@ async def test_a_buffer_lives_until_its_message_has_gone_and_no_longer(comm, que
     assert (y == 7).all()
     assert junk[0] == -1
     while alive() is not None:  # another thread may be about to drop it
-        gc.collect()
         await asyncio.sleep(0)
 
 

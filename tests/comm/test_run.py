@@ -272,3 +272,29 @@ for threads in (1, 2):
 """
     job = mpiexec(2, "-c", script)
     assert (job.stderr, job.returncode) == ("", 0)
+
+
+def test_an_interrupt_cancels_every_rank():
+    script = """
+import asyncio, os, signal, asyncaccel as aa
+
+async def main(comm):
+    await comm.barrier()
+    try:
+        if comm.rank == 0:
+            os.kill(os.getpid(), signal.SIGINT)
+        await comm.recv_object(aa.ANY_SOURCE)
+    except asyncio.CancelledError:
+        cancelled.append(comm.rank)
+        raise
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for ranks in (1, 3):
+    cancelled = []
+    try:
+        aa.run(main, ranks_per_process=ranks)
+    except KeyboardInterrupt:
+        print(0 in cancelled, len(aa.pending()))
+"""
+    job = mpiexec(0, "-c", script)
+    assert (job.stdout, job.stderr) == ("True 0\nTrue 0\n", "")

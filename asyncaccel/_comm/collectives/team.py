@@ -53,6 +53,12 @@ class Seat(Claim):
         if self.part is None:
             defer(partial(self.endpoint.team.turn_away, self.endpoint, self.number))
 
+    def awaits_turn(self) -> bool:
+        return self.part is not None and self.number > self.endpoint.team.current
+
+    def is_behind(self, earlier: Claim) -> bool:
+        return isinstance(earlier, Seat) and earlier.part is None
+
     def describe(self) -> str:
         return f"on all {self.endpoint.size} ranks, as collective {self.number + 1} of its Comm"
 
@@ -73,7 +79,8 @@ class Team(Routes):
         self.channels_opened = 0
         self._open_endpoints = len(roster.local)
         self._seats: dict[int, dict[int, Seat]] = {}
-        self._next = 0
+        #: The number of the collective whose turn it is.
+        self.current = 0
         self._is_meeting = False
         #: Why no more meetings can be held.
         self._failure: BaseException | None = None
@@ -109,21 +116,21 @@ class Team(Routes):
     def is_free_for(self, seat: Seat) -> bool:
         """Whether the seat's rank may make its collective's only MPI call now, with no meeting."""
         return (
-            seat.number == self._next
+            seat.number == self.current
             and len(self.roster.local) == 1
             and not (self._is_meeting or self.is_checked or self._failure or seat.endpoint.culprit)
         )
 
     def pass_turn(self) -> None:
-        self._next += 1
+        self.current += 1
         if self._seats:
             self._meet_if_complete()
 
     def _meet_if_complete(self) -> None:
         local = self.roster.local
-        if not self._is_meeting and len(self._seats.get(self._next, ())) == len(local):
+        if not self._is_meeting and len(self._seats.get(self.current, ())) == len(local):
             self._is_meeting = True
-            seats = self._seats.pop(self._next)
+            seats = self._seats.pop(self.current)
             step(_Meeting(self, [seats[rank] for rank in local]))
 
     def adjourn(self, failure: BaseException | None) -> None:

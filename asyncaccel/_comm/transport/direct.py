@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._task.errors import CommError, TaskCancelled
+from ..._task.errors import TaskCancelled
 from .. import library
+from ..endpoint import own_copy
 from ..library import mpi, post_bytes
 from ..poller import as_comm_error, finalised_error, poller
 from ..staging import BYTE
@@ -178,7 +179,7 @@ class Direct(Transport):
                 return True
         return False
 
-    def finalised(self, error: CommError) -> None:
+    def fail(self, error: Exception) -> None:
         probing, self._probing = self._probing, []
         for transfer in probing:
-            transfer.end(error=finalised_error())
+            transfer.end(error=own_copy(error))

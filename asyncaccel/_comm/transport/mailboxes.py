@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._task import Procedure, Steps, Task, step
-from ..._task.errors import CommError
 from .. import library, staging
 from ..endpoint import own_copy
 from ..library import mpi, post_bytes
@@ -100,10 +99,10 @@ class Mailboxes(Transport):
         poller.remove_prober(self)
         return found
 
-    def finalised(self, error: CommError) -> None:
+    def fail(self, error: Exception) -> None:
         for receives in self._receives.values():
             while receives:
-                receives.popleft().end(error=finalised_error())
+                receives.popleft().end(error=own_copy(error))
 
 
 def _hand_over(letter: _Letter, receive: Transfer) -> None:

@@ -163,6 +163,15 @@ class Transfer(Claim):
             defer(partial(self.turns.advance, self))
         self.array = None
 
+    def awaits_turn(self) -> bool:
+        return self.state == _READY
+
+    def is_behind(self, earlier: Claim) -> bool:
+        if not isinstance(earlier, Transfer) or earlier.turns is not self.turns:
+            return False
+        keys = zip(self.turns.key_of(self), self.turns.key_of(earlier), strict=True)
+        return earlier.state == _CLAIMED and all(_agree(*pair) for pair in keys)
+
     def describe(self) -> str:
         peer = "any rank" if self.peer == ANY else f"rank {self.peer}"
         tag = "any tag" if self.tag == ANY else f"tag {self.tag}"
@@ -183,9 +192,12 @@ class Turns:
         #: For each peer and tag, the latest transfer that has not had its turn.
         self._last: dict[tuple[int, int], Transfer] = {}
 
+    def key_of(self, transfer: Transfer) -> tuple[int, int]:
+        return transfer.peer, transfer.tag if self._by_tag else 0
+
     def enter(self, transfer: Transfer) -> None:
         last = self._last
-        peer, tag = key = transfer.peer, transfer.tag if self._by_tag else 0
+        peer, tag = key = self.key_of(transfer)
         if last:
             if ANY in key:
                 rivals = [(p, t) for p, t in last if _agree(p, peer) and _agree(t, tag)]
@@ -206,7 +218,7 @@ class Turns:
         """Give its turn to a transfer that nothing holds back, and then to those that it held."""
         due = [first]
         for transfer in due:
-            key = transfer.peer, transfer.tag if self._by_tag else 0
+            key = self.key_of(transfer)
             if self._last.get(key) is transfer:
                 del self._last[key]
             if transfer.state == _READY:
