@@ -265,7 +265,7 @@ async def test_closed_communicators_do_not_run_out(comm, queue):
 @on_layouts(only=["1x1", "2x1"])
 async def test_a_pending_task_says_what_it_waits_for(comm, queue):
     receive = comm.recv(np.zeros(1), comm.size - 1, tag=7)
-    assert f"recv from rank {comm.size - 1}, tag 7" in str(aa.pending())
+    assert f"from rank {comm.size - 1}, tag 7" in str(aa.pending())
     assert receive.cancel()
 
 
