@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from .._kernel import Kernel, Op
 from .._task import Lane, Operation, Task
-from .._task.operation import current_rank
 from .arrays import Array
 from .spread import Spread
 from .stretch import Member, Stretch
@@ -44,7 +43,8 @@ class DeviceLane(Lane):
     def __init__(self, backend: Backend, priority: int) -> None:
         self.backend = backend
         self.device = backend.device
-        self.rank = current_rank.get()
+        #: That of its queue. Lanes without one may serve any rank.
+        self.rank: int | None = None
         self.priority = max(-_PRIORITY_LIMIT, min(_PRIORITY_LIMIT, priority))
 
     @property

@@ -85,7 +85,7 @@ def _lines(tasks: list[Task[Any]]) -> list[str]:
 
 def _reason(task: Task[Any]) -> str:
     operation = task._operation
-    own = operation.waits_for(task)
+    own = (operation.waits_for(task) or "").removeprefix(f"{task.name} ")
     blockers = (
         earlier
         for position, earlier in enumerate(task._predecessors)

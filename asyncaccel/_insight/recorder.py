@@ -74,8 +74,7 @@ class Recorder(Observer):
     ) -> None:
         if self._stopped is not None:
             return
-        # A step is submitted by whichever thread makes progress, so only its lane tells its rank.
-        rank = getattr(task._lane, "rank", None) if task._group.internal else current_rank.get()
+        rank = _rank_of_step(task) if task._group.internal else current_rank.get()
         if rank != self._rank and self._rank is not None:
             return
         if task._operation.is_communication:
@@ -126,7 +125,7 @@ class Recorder(Observer):
         elif awaited:
             times = self._without_waiting(times, awaited)
         if task._code is None:
-            return  # an internal step counts only towards busy time
+            return  # a step that no line submitted counts only towards busy time
 
         name = operation.label if task._name is None else task._name
         nbytes = 0 if error else operation.bytes_moved(task)
@@ -197,6 +196,12 @@ class Recorder(Observer):
                 )
             )
         return events
+
+
+def _rank_of_step(task: Task[Any]) -> int | None:
+    """Whichever thread makes progress submits a step, so the current rank says nothing."""
+    rank = task._group.rank
+    return getattr(task._lane, "rank", None) if rank is None else rank
 
 
 def _is_join(task: Task[Any]) -> bool:

@@ -45,6 +45,7 @@ class BaseQueue(ABC):
         self._backend = lane.backend
         self._has_foreign_work = lane.kind == "cuda"
         self._group = Group(f"{noun} {self._name!r}")
+        lane.rank = self._group.rank
         self._blocking = blocking or os.environ.get("ASYNCACCEL_BLOCKING", "0") not in ("", "0")
         self._generation = process.generation
         self._closed = False

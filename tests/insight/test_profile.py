@@ -145,20 +145,23 @@ async def test_a_profile_keeps_no_argument_or_result_alive(queue):
 async def test_busy_time_counts_overlapping_tasks_once(queue, monkeypatch):
     monkeypatch.setattr(totals, "_MIN_SPANS", 4)
     async with aa.Queue(queue.device) as other:
-        x = other.empty(1000)
+        x, is_cpu = other.empty(1000), queue.device.kind == "cpu"
         warm_up(queue)
         with aa.profile() as profile:
+            # Streams need not run at the same time, so only on the CPU may one wait for the other.
             with busy(queue):
-                for _ in range(30):
+                for _ in range(30 if is_cpu else 0):
                     await other.fill(x, 0.0)
-            await queue.drain()
+                other.fill(x, 0.0)
+            for _ in range(10):
+                await aa.all_of([other.fill(x, 0.0), queue.marker()])
     spans = sorted((event.started, event.ended) for event in profile.events)
     union = reached = 0.0
     for start, end in spans:
         union += max(0.0, end - max(start, reached))
         reached = max(reached, end)
     assert profile.busy[str(queue.device)] == pytest.approx(union)
-    assert union < sum(end - start for start, end in spans)
+    assert union < sum(end - start for start, end in spans) or not is_cpu
     assert f"{queue.device} was busy for" in profile.table()
 
 

@@ -65,6 +65,22 @@ async def test_an_exchange_starts_when_the_work_before_it_has_ended(comm, queue)
     assert exchange.started >= fill.started
 
 
+@pytest.mark.ranks(2)
+async def test_a_replay_shows_its_messages_and_the_kernels_between_them(comm, queue):
+    x, y = queue.zeros(4), queue.zeros(4)
+    await queue.drain()
+    with queue.record() as graph:
+        queue.fill(x, 1.0)
+        queue.memcpy(y, x)
+        comm.sendrecv(y, 1 - comm.rank, x, 1 - comm.rank, queue=queue)
+    with aa.profile() as profile:
+        replay = queue.replay(graph, times=3)
+        await replay
+    counts = {name: each.count for name, each in profile.stats.items()}
+    assert counts == {replay.name: 1, "sendrecv": 3, "replayed fill, memcpy": 3}
+    assert {event.rank for event in profile.events} == {comm.rank}
+
+
 @pytest.mark.ranks(3)
 async def test_the_clock_of_another_node_is_brought_to_the_roots(comm, monkeypatch):
     def skewed():

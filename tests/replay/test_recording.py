@@ -309,4 +309,5 @@ def test_a_profile_lists_a_replay_and_its_functions(queue):
     queue.drain().wait()
     with aa.profile() as profile:
         queue.replay(graph, times=3).wait()
-    assert {name: each.count for name, each in profile.stats.items()} == {"step": 1, "int": 3}
+    counts = {name: each.count for name, each in profile.stats.items()}
+    assert counts == {"step": 1, "int": 3, "replayed add": 3}

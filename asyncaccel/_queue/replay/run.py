@@ -10,6 +10,7 @@ since each begins when the one before has ended.
 from __future__ import annotations
 
 import copy
+import textwrap
 from collections import deque
 from contextlib import ExitStack
 from functools import partial
@@ -168,7 +169,11 @@ class Run(Group):
 
     def _task_for(self, step: Step, count: int, priority: int, tasks: list[Task[Any]]) -> Task[Any]:
         if step.stretch is not None:
-            return Task(step.stretch.passes(count, priority), self)
+            task = self._new_task(step.stretch.passes(count, priority), step.positions[0], None)
+            if graph.observers:
+                names = dict.fromkeys(str(self._script.nodes[k].name) for k in step.positions)
+                task._name = f"replayed {textwrap.shorten(', '.join(names), 60, placeholder='…')}"
+            return task
         position = step.positions[0]
         operation: Any = self._coroutines.get(position, step.operation)
         if step.results:
