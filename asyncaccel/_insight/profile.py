@@ -64,7 +64,7 @@ class Profile:
         return self._source.events()
 
     def table(self) -> str:
-        """Counts, times and bandwidth by name, and each device's busy time. Needs tabulate."""
+        """Counts, times and bandwidth by name, and each device's busy time."""
         from tabulate import tabulate
 
         _, duration, stats, busy = self._source.summary()

@@ -10,7 +10,7 @@ place until it settles, so that later work still follows the work before it.
 One lock guards it all. Changes are made inside `transaction` and work through lists, never by
 recursion. References are dropped and waiters woken only after the lock is released.
 
-_native/express.c takes a short cut through `submit`, `issue` and `finish`, and must agree with them.
+_native/express.c is a short cut through `submit`, `issue` and `finish`; keep the two in step.
 """
 
 from __future__ import annotations
@@ -252,7 +252,12 @@ def fail(task: Task[Any], error: BaseException) -> None:
             error.add_note(f"raised by {task._describe()}")
         task._group.failed += 1
         doom([task], Failure(error, task._describe(), seen=isinstance(error, TaskCancelled)))
-    _settle(task)
+    if task._state == STARTED and task._job is None and issued_predecessors(task):
+        # It never reached its lane, so it keeps its place until the work before it has ended.
+        task._state, task._cursor = HELD, 0
+        _ready.append(task)
+    else:
+        _settle(task)
 
 
 def skip_started(task: Task[Any], failure: Failure) -> None:

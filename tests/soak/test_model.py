@@ -190,8 +190,9 @@ class Machine(RuleBasedStateMachine):
             try:
                 return owner.queue.close()
             except (Boom, aa.DependencyError) as error:
-                assert root_of(error) not in self.seen_at
-                self.see(error)
+                reported = error
+            assert root_of(reported) not in self.seen_at
+            self.see(reported)
 
     @rule(ranks=st.integers(2, 3), failing=st.sampled_from([None, None, 0, 1]))
     def run_ranks(self, ranks, failing):

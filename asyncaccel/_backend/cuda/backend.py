@@ -223,8 +223,8 @@ class CudaBackend(Backend):
         shared_bytes: int,
         lane: DeviceLane,
     ) -> Operation:
-        module = launch if isinstance(kernel, Kernel) else native_kernels
-        return module.launch(self, kernel, extent, args, block, grain, shared_bytes)
+        make = launch.launch if isinstance(kernel, Kernel) else native_kernels.launch
+        return make(self, kernel, extent, args, block, grain, shared_bytes)
 
     def reduce(
         self,
