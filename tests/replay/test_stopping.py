@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import Boom, add, boom, eventually, run_script, spin_until_set
+from support import Boom, add, boom, busy, eventually, run_script, spin_until_set
 
 import asyncaccel as aa
 from asyncaccel.testing import held
@@ -85,6 +85,21 @@ def test_a_kernel_that_does_not_compile_fails_each_replay_before_anything_runs(q
         with pytest.raises(aa.CompileError, match=r"task 'unknown_method' \(recorded at"):
             queue.replay(graph).wait()
     assert x[0] == 0
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_work_that_fails_to_start_lets_nothing_overtake_the_work_before_it(queue, replayed):
+    x = counter(queue)
+    with queue.record() as graph:
+        queue.launch(unknown_method, 1, x)
+    with busy(queue):
+        task = queue.replay(graph) if replayed else queue.launch(unknown_method, 1, x)
+        with pytest.raises(aa.CompileError):
+            task.wait()
+        later = queue.host_task(int)
+        assert queue.statistics().held
+        assert not later.done()
+    assert later.wait() == 0
 
 
 def test_an_unseen_failure_is_raised_once_by_drain(queue):
