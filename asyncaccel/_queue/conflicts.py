@@ -110,7 +110,7 @@ class Conflicts(Generic[T]):
         """Let later work ignore an item that has ended, or `only` its use of some regions."""
         for record in self._uses.pop(item, ()) if only is None else self._uses.get(item, ()):
             if only is None or record.region in only:
-                if record.writer is item:
+                if record.writer == item:
                     record.writer = None
                 if record.readers.pop(item, None) and not record.readers:
                     record.readers.clear()  # gives back the table of a long backlog

@@ -78,7 +78,7 @@ class ByConflict(Order[T]):
             found = self.conflicts.earlier(footprint) if footprint else {}
         if self._fence is None or self._fences in map(self._unmarked.get, found):
             return tuple(found)  # one of them follows the fence already
-        return (self._fence, *(item for item in found if item is not self._fence))
+        return (self._fence, *(item for item in found if item != self._fence))
 
     def add(self, item: T, operation: Operation, footprint: Footprint, essential: bool) -> None:
         if operation.follows_all:
@@ -96,5 +96,5 @@ class ByConflict(Order[T]):
         self._unmarked.pop(item, None)
         if not self._unmarked:
             self._unmarked.clear()  # gives back the table of a long backlog
-        if item is self._fence:
+        if item == self._fence:
             self._fence = None
