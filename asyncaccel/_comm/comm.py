@@ -105,10 +105,12 @@ class Comm(PointToPoint, Collectives):
         """A collective that gives a new private channel among these ranks."""
         return self._endpoint.submit(OpenChannel(self._endpoint, "open channel"), (), options)
 
+    def _check_usable(self) -> None:
+        self._endpoint.check_usable()
+
     def _reduce_across(
         self, queue: Any, local: Operation, op: Op | tuple[Op, ...], out: Any
     ) -> Operation:
-        self._endpoint.check_usable()
         target = None if out is None else _reduction_target(queue, op, out)
         return ReduceAcross(self._endpoint, local, listed(op), out, target)
 
@@ -175,7 +177,7 @@ def abort(code: int) -> NoReturn:
             stream.flush()
     if library.is_in_job() and not library.mpi().Is_finalized():
         time.sleep(_OUTPUT_SECONDS)
-        graph.lock.acquire(timeout=1)  # to be MPI's only caller, unless its holder is stuck
+        graph.lock.acquire(1)  # to be MPI's only caller, unless its holder is stuck
         library.mpi().COMM_WORLD.Abort(code)
     os._exit(code)
 

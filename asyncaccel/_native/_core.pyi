@@ -81,6 +81,20 @@ class Function:
     def exchange(self, first: int = 0, /, *args: int | bytes | tuple[Any, ...]) -> int:
         """Pass `first` by reference, and give what the function left there."""
 
+@final
+class GraphLock:
+    """The process's one re-entrant lock, during which the main thread gets no Ctrl-C."""
+
+    def acquire(self, seconds: float = -1, /) -> bool: ...
+    def release(self) -> None: ...
+    def __enter__(self) -> bool: ...
+    def __exit__(self, *exception: object) -> None: ...
+    def reset(self, main_thread: int, /) -> None:
+        """Must come before its first use, and after a fork."""
+
+    def guard_interrupts(self) -> None:
+        """Get in front of Python's signal handler, which `signal.signal` undoes."""
+
 class TaskFields:
     """The state of a Task. Only `_task/graph.py` and its short cut, express.c, change it."""
 

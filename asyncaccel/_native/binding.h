@@ -35,6 +35,13 @@ PyObject *aa_submit_job(PyObject *worker, PyObject *owner, PyObject *const *afte
 
 extern PyType_Spec aa_function_spec;
 
+/* ---- lock.c ---- */
+
+extern PyType_Spec aa_lock_spec;
+
+int aa_lock_graph(long long microseconds);
+void aa_unlock_graph(void);
+
 /* ---- pack.c ---- */
 
 int aa_pack_init(void);

@@ -8,7 +8,7 @@
 /* From `connect`. */
 static struct {
     PyObject *module, *task_type, *over, *issued, *settled;
-    PyObject *acquire, *release, *busy, *observers, *ready, *released, *announce;
+    PyObject *busy, *observers, *ready, *released, *announce;
 } graph;
 
 PyObject *aa_connect(PyObject *module, PyObject *args) {
@@ -16,23 +16,16 @@ PyObject *aa_connect(PyObject *module, PyObject *args) {
     PyObject *directory;
     if (!PyArg_ParseTuple(args, "OO!OU", &graph.module, &PyType_Type, &graph.task_type, &graph.over, &directory)) return NULL;
     Py_INCREF(args); /* like all that follows, for good */
-    PyObject *lock, *held;
+    PyObject *held;
 #define FETCH(target, owner, name) (target = PyObject_GetAttrString(owner, name))
     if (!(FETCH(held, graph.module, "HELD") && FETCH(graph.issued, graph.module, "ISSUED") &&
           FETCH(graph.settled, graph.module, "SETTLED") && FETCH(graph.busy, graph.module, "busy") &&
           FETCH(graph.observers, graph.module, "observers") && FETCH(graph.ready, graph.module, "_ready") &&
-          FETCH(graph.released, graph.module, "_released") && FETCH(lock, graph.module, "lock") &&
-          FETCH(graph.acquire, lock, "acquire") && FETCH(graph.release, lock, "release") &&
+          FETCH(graph.released, graph.module, "_released") &&
           FETCH(graph.announce, graph.module, "announce")))
         return NULL;
     aa_task_fields_connect(directory, held);
     Py_RETURN_NONE;
-}
-
-static bool call(PyObject *function) {
-    PyObject *result = PyObject_CallNoArgs(function);
-    Py_XDECREF(result);
-    return result != NULL;
 }
 
 /* An attribute that its owner keeps alive while the graph's lock is held. */
@@ -104,14 +97,9 @@ PyObject *aa_launch(PyObject *module, PyObject *const *args, Py_ssize_t arg_coun
         task->is_express = true;
         /* One tuple serves as the queue's tail, the last task's followers and the next one's predecessors. */
         PyObject *alone = PyTuple_Pack(1, task);
-        bool locked = alone && aa_note_origin(task) && call(graph.acquire);
+        bool locked = alone && aa_note_origin(task) && aa_lock_graph(-1) > 0;
         bool issued = locked && issue(task, alone, PyTuple_GetItem(entry, 1), count);
-        if (locked) {
-            PyObject *type, *value, *traceback;
-            PyErr_Fetch(&type, &value, &traceback);
-            call(graph.release);
-            PyErr_Restore(type, value, traceback);
-        }
+        if (locked) aa_unlock_graph();
         Py_XDECREF(alone);
         if (!issued) Py_CLEAR(task);
     }

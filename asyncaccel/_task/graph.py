@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Final
 
+from .._native import GraphLock
 from .errors import ClosedError, DependencyError, TaskCancelled
 from .failure import Failure
 from .operation import Group, Observer
@@ -35,7 +36,8 @@ SUSPENDED: Final = 2  # started, and waiting for a step of its own
 ISSUED: Final = 3
 SETTLED: Final = 4
 
-lock = threading.RLock()
+lock = GraphLock()
+lock.reset(threading.main_thread().ident or 0)
 #: The groups that have unfinished tasks.
 busy: dict[Group, None] = {}
 #: If set, it is called when a group becomes busy.
@@ -151,7 +153,7 @@ def advance_ready() -> None:
     try:
         while _ready:
             _advance(_ready[0])
-            _ready.popleft()  # only now, so that Ctrl-C cannot lose it
+            _ready.popleft()  # only now, in case a signal's handler raises
     finally:
         _advancing = False
 
@@ -432,7 +434,7 @@ def remove_waiter(task: Task[Any], wake: Callable[[], object], *, cancelled: boo
 def reset() -> None:
     """Forget the parent's tasks, in a forked child."""
     global _advancing
-    lock._at_fork_reinit()  # type: ignore[attr-defined]
+    lock.reset(threading.get_ident())
     _advancing = False
     busy.clear()
     _ready.clear()

@@ -132,8 +132,9 @@ class Preparation(Generic[T]):
         self.value: T | None = None
         #: None unless it has failed.
         self.error: Exception | None = None
-        self.prerequisites: tuple[Task[Any], ...] = (signal(),)
-        host_threads.run(partial(self._run, prepare))
+        with graph.transaction:
+            self.prerequisites: tuple[Task[Any], ...] = (signal(),)
+            host_threads.run(partial(self._run, prepare))
 
     def _run(self, prepare: Callable[[], T]) -> None:
         returned = threading.Event()

@@ -51,7 +51,7 @@ def progress() -> None:
 
 def _end_reaped() -> None:
     for task in _reaped:
-        if task._state != graph.SETTLED:  # else Ctrl-C interrupted an earlier pass
+        if task._state != graph.SETTLED:  # else a signal's handler cut a pass short
             try:
                 value = task._lane.reap(task)
             except BaseException as error:  # a user's function may have raised anything

@@ -110,6 +110,28 @@ def test_ctrl_c_interrupts_a_blocking_wait():
     assert _interrupt(script(program), ["waiting"]) == -signal.SIGINT
 
 
+@pytest.mark.parametrize("kind", ["Queue", "Scheduler"])
+def test_ctrl_c_in_the_middle_of_submitting_leaves_the_queue_whole(device, kind):
+    program = f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.setswitchinterval(1e-4)
+        queue = aa.{kind}()
+        x = queue.zeros(1)
+        warm_up(queue)
+        for trial in range(40):
+            try:
+                threading.Timer(trial * 2e-5, os.kill, (os.getpid(), signal.SIGINT)).start()
+                while True:
+                    queue.launch(add, 1, x, 1.0, name="the long way")
+                    queue.host_task(id, x).done()
+            except KeyboardInterrupt:
+                queue.drain().wait(30)
+        print(queue.idle)
+    """
+    assert run_script(program, device) == "True\n"
+
+
 def _interrupt(command, cues):
     def obey_ctrl_c():  # a background job inherits it as ignored
         signal.signal(signal.SIGINT, signal.default_int_handler)
