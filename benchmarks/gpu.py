@@ -1,6 +1,7 @@
 """The CUDA backend beside CuPy and numba-cuda. These rows need a GPU, or at least a driver."""
 
 import asyncio
+import ctypes
 import math
 import time
 
@@ -73,6 +74,7 @@ class Bench:
         from numba import cuda
 
         numba_stream = cuda.external_stream(stream.ptr)
+        numba_stream.handle = ctypes.c_void_p(stream.ptr)  # what async_done expects in 0.30.4
         contenders = {"ours": ours, "CuPy, synchronize": synchronize, "async_done": async_done}
         timings = await race(self.settings, contenders, count)
         yield timings.row("CUDA: launch and await", "CuPy, synchronize", within=1.3)
