@@ -169,6 +169,10 @@ class Backend(ABC):
     def marker(self) -> Operation: ...
 
     @abstractmethod
+    def placeholder(self) -> Operation:
+        """For an exchange with nobody. Unlike a marker, it is no fence and cannot be cancelled."""
+
+    @abstractmethod
     def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Operation: ...
 
     @abstractmethod

@@ -273,3 +273,18 @@ async def test_leaving_a_queue_on_an_error_does_not_wait_for_a_neighbour(comm, q
         with pytest.raises(Boom):
             await fail_while_waiting()
     await comm.barrier()
+
+
+@on_layouts(only=["1x1"])
+async def test_an_exchange_with_nobody_is_no_fence_and_cannot_be_cancelled(comm, queue):
+    halo, x = await aa.Halo.from_ghosts(comm, N, []), queue.zeros(N)
+    with held(queue):
+        exchange = halo.exchange(x, queue=queue)
+        assert not exchange.cancel()
+    await exchange
+    async with aa.Scheduler(queue.device) as scheduler:
+        failed = scheduler.host_task(boom)
+        halo.exchange(x, queue=scheduler)
+        await scheduler.launch(add, N, x, 1.0)
+        with pytest.raises(Boom):
+            await failed

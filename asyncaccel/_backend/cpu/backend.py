@@ -26,7 +26,7 @@ from .spread import CpuSpread
 #: Filling less than this at once is quicker than submitting a task.
 _FILL_AT_ONCE_BYTES = 1 << 17
 
-_MARKER = copies.Marker()
+_MARKER, _PLACEHOLDER = copies.Marker(), copies.Placeholder()
 
 
 class CpuBackend(Backend):
@@ -114,6 +114,9 @@ class CpuBackend(Backend):
 
     def marker(self) -> Operation:
         return _MARKER
+
+    def placeholder(self) -> Operation:
+        return _PLACEHOLDER
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Operation:
         return HostCall(function, args)

@@ -29,6 +29,12 @@ class Marker(CpuOperation):
         self.routine, self.words, self.extent, self.grain = None, b"", 0, 0
 
 
+class Placeholder(Marker):
+    __slots__ = ()
+
+    follows_all = precedes_all = cancellable = False
+
+
 class Copy(CpuOperation):
     """A copy between views that share no element. A 0-d source fills the destination."""
 

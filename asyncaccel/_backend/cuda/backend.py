@@ -22,11 +22,11 @@ from ..stretch import Member, Stretch
 from . import copies, foreign, graphs, launch, native_kernels, staging
 from .calls import StreamCall
 from .gpu import Gpu
-from .lane import CudaLane, Marker
+from .lane import CudaLane, Marker, Placeholder
 from .spread import DEFAULT_WIDTH, CudaSpread
 from .strided import plan_copy, plan_fill
 
-_MARKER = Marker()
+_MARKER, _PLACEHOLDER = Marker(), Placeholder()
 
 
 class CudaBackend(Backend):
@@ -119,7 +119,7 @@ class CudaBackend(Backend):
         if isinstance(array, np.ndarray):
             return None
         index = array.data.device_id
-        return self if index == self.index else cuda_backends()[index]  # type: ignore[return-value]
+        return self if index == self.index else cuda_backends()[index]
 
     def memory_info(self) -> MemoryInfo:
         pools = (cupy.get_default_memory_pool(), self._scratch_pool)
@@ -209,6 +209,9 @@ class CudaBackend(Backend):
 
     def marker(self) -> Operation:
         return _MARKER
+
+    def placeholder(self) -> Operation:
+        return _PLACEHOLDER
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Operation:
         return StreamCall(function, args)

@@ -58,6 +58,10 @@ class Marker(CudaOperation):
         pass
 
 
+class Placeholder(Marker):
+    follows_all = precedes_all = cancellable = False
+
+
 class Flight:
     """What a task has on a stream."""
 

@@ -198,7 +198,7 @@ class Halo:
             if isinstance(queue, BaseQueue):
                 # With nobody to wait for, the queue's work need not return to Python here.
                 options = {**options, "name": options.get("name") or operation.label}
-                operation = queue._backend.marker()
+                operation = queue._backend.placeholder()
         return self._channel.endpoint.submit(operation, arrays, options)
 
     def close(self) -> None:
