@@ -22,6 +22,8 @@ class Ranks(Protocol):
     @property
     def size(self) -> int: ...
 
+    def _check_usable(self) -> None: ...
+
     def _reduce_across(
         self, queue: Any, local: Operation, op: Op | tuple[Op, ...], out: Any
     ) -> Operation:
@@ -87,6 +89,13 @@ class WorkMethods(BaseQueue):
             raise self._recording.refuse(
                 "a replay gives no results", "pass out=, an array for the values of the reduction"
             )
+        if comm is not None:
+            if not hasattr(comm, "_reduce_across"):
+                raise TypeError(
+                    f"comm= takes an asyncaccel Comm, not {type(comm).__name__}; "
+                    "wrap an mpi4py communicator with aa.Comm(...)"
+                )
+            comm._check_usable()
         backend, lane = self._backend, self._lane
         if comm is None or comm.size == 1:
             reduction = backend.reduce(kernel, extent, args, op, out, block, grain, lane)

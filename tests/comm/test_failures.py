@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,6 +99,16 @@ async def test_a_kernel_that_fails_before_its_collective_breaks_the_comm(comm, q
     with pytest.raises(aa.CompileError):
         await queue.launch_reduce(not_compilable, 1, queue.zeros(1), comm=own)
     await assert_broken(own, aa.CompileError)
+
+
+@on_layouts(only=["1x1", "1x4"])
+async def test_a_reduction_refuses_a_closed_or_foreign_comm_of_any_size(comm, queue):
+    own, x = await comm.dup(), queue.zeros(1)
+    await own.aclose()
+    with pytest.raises(aa.ClosedError):
+        queue.launch_reduce(element, 1, x, comm=own)
+    with pytest.raises(TypeError, match=r"aa\.Comm\(\.\.\.\)"):
+        queue.launch_reduce(element, 1, x, comm=SimpleNamespace(size=comm.size))
 
 
 @on_layouts(only=WITH_PEERS)
