@@ -10,7 +10,7 @@ import numpy as np
 
 from .._backend import Array, Device, device
 from .._backend.placement import Placement, assigned
-from .._queue import BaseQueue
+from .._queue import BaseQueue, Scheduler
 from .._task import (
     After,
     Group,
@@ -40,6 +40,8 @@ class Options(TypedDict, total=False):
     queue: BaseQueue | None
     #: Let the queue's later work run without waiting for this.
     detached: bool
+    #: As for a `Scheduler`'s own calls, if `queue` is one.
+    priority: int
     after: After
     name: str | None
     timed: bool
@@ -251,6 +253,7 @@ def submit(
     *,
     queue: BaseQueue | None = None,
     detached: bool = False,
+    priority: int = 0,
     after: After = None,
     name: str | None = None,
     timed: bool = False,
@@ -262,6 +265,13 @@ def submit(
         if array is not None and not isinstance(array, np.ndarray):
             gpu = gpu_of(array)
             _check_device_array(array, queue, after)
+    if priority != 0:
+        if not isinstance(queue, Scheduler):
+            raise TypeError(
+                f"priority={priority!r} needs a Scheduler as queue=; a Queue has one priority "
+                "for all its work, which is given when it is opened"
+            )
+        return queue._at(priority, Scheduler._submit, operation, after, name, timed, keep, detached)
     if queue is not None:
         if not isinstance(queue, BaseQueue):
             raise TypeError(f"queue= takes an asyncaccel queue, not {type(queue).__name__}")

@@ -4,6 +4,7 @@ import asyncio
 import threading
 
 import numpy as np
+import pytest
 from support import add
 
 import asyncaccel as aa
@@ -95,3 +96,17 @@ def test_collectives_match_in_submission_order_whichever_is_ready_first(device):
         return (await scheduler.to_host(first)).item(), await total
 
     assert on_two_ranks(device, body) == [(3, 30)] * 2
+
+
+def test_communication_takes_a_priority_on_a_scheduler_only(device):
+    async def body(comm, scheduler):
+        gate = threading.Event()
+        opened = scheduler.host_task(gate.wait)
+        total = comm.allreduce(1, queue=scheduler, priority=-1, after=opened)
+        priority = scheduler._group.priority_of(total)
+        gate.set()
+        with pytest.raises(TypeError, match="needs a Scheduler"):
+            comm.barrier(priority=-1)
+        return priority, await total
+
+    assert on_two_ranks(device, body) == [(-1, 2)] * 2
