@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+from contextlib import suppress
+from time import monotonic
 from typing import Any, Protocol
 
+from .. import _native
 from .._task import Steps, Task, graph, process, signal
-from .._task.errors import CommError
-from .._task.progress import start_polling, stop_polling
+from .._task.errors import CommError, TaskCancelled
+from .._task.progress import progress, rest, start_polling, stop_polling
 from .library import mpi
+
+#: How long the end of MPI, or of the interpreter, waits for sends and collectives.
+_GRACE_SECONDS = 1.0
+_FINALISED = "MPI has been finalised; await or close communication before MPI.Finalize()"
 
 
 class Owner(Protocol):
     """Holds a request's buffers, which mpi4py does not always do, and hears of its end."""
+
+    @property
+    def is_receive(self) -> bool:
+        """Whether the request may be cancelled, and no peer is known to count on it."""
 
     def completed(self, status: Any, error: Exception | None) -> None:
         """`status` is valid only during the call. `error` is MPI's own, or a `CommError`."""
@@ -21,6 +32,9 @@ class Owner(Protocol):
 
 class Prober(Protocol):
     """Has something to look for that is not a request."""
+
+    #: All that wait are receives, which no message has matched.
+    is_receive: bool
 
     def probe(self) -> bool:
         """Look, and say whether anything was found."""
@@ -30,13 +44,18 @@ class Prober(Protocol):
 
 
 def finalised_error() -> CommError:
-    return CommError("MPI has been finalised; await or close communication before MPI.Finalize()")
+    return CommError(_FINALISED)
+
+
+class _Unmatched(CommError, TaskCancelled):
+    """A receive that MPI's end has withdrawn. No message is lost, so closing does not report it."""
 
 
 class Poller:
-    """Every method needs the graph's lock, which thus serialises all our MPI calls."""
+    """Call it with the graph's lock held, which thus serialises all our MPI calls."""
 
     def __init__(self) -> None:
+        self._is_guarding = self._is_finalising = False
         self.reset()
 
     def reset(self) -> None:
@@ -76,11 +95,10 @@ class Poller:
             # Stopping one pass late spares a reply that follows at once from waking the loop.
             stop_polling(self._poll)
             return False
-        MPI = mpi()
-        if MPI.Is_finalized():
+        if self.is_finalised():
             self._fail_all()
             return True
-        moved = False
+        MPI, moved = mpi(), False
         if self._probers:
             for prober in tuple(self._probers):
                 try:
@@ -135,18 +153,72 @@ class Poller:
         for owner in owners:
             owner.completed(None, finalised_error())
         for prober in probers:
-            prober.fail(finalised_error())
+            prober.fail(_Unmatched(_FINALISED) if prober.is_receive else finalised_error())
 
-    def leak_buffers(self) -> None:
-        """mpi4py finalises MPI after Python has freed its objects, and MPI may use them then."""
-        if self._owners or self._probers:
-            pending = self._requests, self._owners, self._probers
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pending))
+    def is_finalised(self) -> bool:
+        """MPI's own answer stays false for as long as another thread is inside `MPI_Finalize`."""
+        return self._is_finalising or mpi().Is_finalized()
+
+    def guard_finalisation(self) -> None:
+        """`MPI_Finalize` begins by deleting the attributes of `COMM_SELF`, and so tells us."""
+        if not self._is_guarding:
+            self._is_guarding, MPI = True, mpi()
+            MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=self._finalise), True)
+
+    def _finalise(self, *attribute: object) -> None:
+        if graph.closed:
+            return
+        self._finish_debts()
+        with graph.transaction:
+            cancelled = self._cancel_receives()
+            self._is_finalising = True
+            self._leak_buffers()
+            for owner in cancelled:
+                owner.completed(None, _Unmatched(_FINALISED))
+            self._fail_all()
+
+    def at_exit(self) -> None:
+        """MPI wants no request pending at its end, which mpi4py brings about after Python's."""
+        if self._is_guarding and not self.is_finalised():
+            with graph.lock:
+                self._leak_buffers()
+            self._finish_debts()
+            with graph.lock:
+                self._cancel_receives()
+
+    def _finish_debts(self) -> None:
+        """Give what peers count on a moment to end. Call it without the lock."""
+        deadline = monotonic() + _GRACE_SECONDS
+        while monotonic() < deadline:
+            rings = _native.rings()
+            progress()
+            with graph.lock:
+                if all(owner.is_receive for owner in self._owners):
+                    return
+            rest(rings, _GRACE_SECONDS / 100)
+
+    def _cancel_receives(self) -> list[Owner]:
+        """Forget the receives that MPI gives back, and give their owners, who have not heard."""
+        cancelled, status = [], mpi().Status()
+        for index in reversed(range(len(self._owners))):
+            request = self._requests[index]
+            if self._owners[index].is_receive:
+                with suppress(mpi().Exception):
+                    request.Cancel()
+                    if request.Get_status(status) and status.Is_cancelled():
+                        self._requests.pop(index).Wait()
+                        cancelled.append(self._owners.pop(index))
+        return cancelled
+
+    def _leak_buffers(self) -> None:
+        """MPI may use those of pending requests while it finalises."""
+        pending = self._requests, self._owners, self._probers
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pending))
 
 
 poller = Poller()
 process.after_fork.append(poller.reset)
-atexit.register(poller.leak_buffers)
+atexit.register(poller.at_exit)
 
 
 def as_comm_error(error: Exception) -> Exception:
@@ -159,6 +231,8 @@ def as_comm_error(error: Exception) -> Exception:
 
 class _Awaited:
     __slots__ = ("buffers", "ended", "error", "waiter")
+
+    is_receive = False
 
     def __init__(self, buffers: object) -> None:
         self.buffers = buffers

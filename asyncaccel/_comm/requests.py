@@ -24,6 +24,7 @@ class _Request(Operation):
     is_communication = True
     cancellable = False
     replayable = False
+    is_receive = False
 
     def __init__(self, request: Any, buffers: object) -> None:
         self._request, self._buffers = request, buffers
@@ -78,4 +79,5 @@ def wrap_request(request: Any, **options: Unpack[Options]) -> Task[Any]:
         )
     with graph.lock:
         started_mpi()
+        poller.guard_finalisation()
     return submit(wrapped_requests, _Request(request, options.get("keep")), (), **options)

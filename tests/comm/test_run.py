@@ -256,6 +256,14 @@ def test_one_rank_ends_the_whole_job(action, threads, status, text):
 
 
 @pytest.mark.mpi
+def test_a_killed_rank_ends_the_whole_job():
+    action = "import os, signal; os.kill(os.getpid(), signal.SIGKILL)"
+    job = mpiexec(2, "-c", FAILING_JOB.format(action=action, threads=2), timeout=30)
+    assert job.returncode != 0
+    assert "signal 9" in job.stdout + job.stderr
+
+
+@pytest.mark.mpi
 def test_a_job_finishes_what_is_pending_and_exits_quietly():
     script = """
 import numpy as np, asyncaccel as aa

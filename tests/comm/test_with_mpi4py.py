@@ -185,8 +185,7 @@ part = comm.split(0, -comm.rank).wait()
 assert part.allgather(comm.rank).wait().tolist() == [1, 0]
 copy = comm.dup().wait()
 pending = comm.recv_object(aa.ANY_SOURCE)
-with aa._task.graph.lock:
-    MPI.Finalize()
+MPI.Finalize()
 for task in (pending, part.barrier(), copy.send(np.zeros(1), 0)):
     with pytest.raises(aa.CommError, match="finalised"):
         task.wait()
@@ -197,6 +196,26 @@ for each in (part, copy, comm):
 """
     job = mpiexec(2, "-c", script)
     assert (job.stderr, job.returncode) == ("", 0)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("ending", ["", "MPI.Finalize(); comm.close()"], ids=["exit", "finalize"])
+def test_the_end_of_mpi_withdraws_receives_and_finishes_what_peers_count_on(ending):
+    script = f"""
+import numpy as np, asyncaccel as aa
+from mpi4py import MPI
+
+comm = aa.Comm()
+comm.recv(np.zeros(1), aa.ANY_SOURCE)
+comm.recv_object(aa.ANY_SOURCE, tag=1)
+comm.barrier().wait()
+total = comm.allreduce(np.ones(100_000))
+if comm.rank:
+    assert (total.wait(30) == 2).all()
+{ending}
+"""
+    job = mpiexec(2, "-c", script)
+    assert (job.stdout, job.stderr, job.returncode) == ("", "", 0)
 
 
 def test_too_little_thread_support_raises_with_the_cure(monkeypatch):

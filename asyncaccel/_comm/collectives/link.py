@@ -15,7 +15,7 @@ from ..._kernel import MAX, MIN, PROD, SUM, Op
 from ..._task import Steps
 from .. import library, staging
 from ..library import memory_of, mpi, post_bytes
-from ..poller import completion
+from ..poller import completion, poller
 
 #: Each process's bytes in a buffer, as offsets and sizes.
 Ranges = tuple[Sequence[int], Sequence[int]]
@@ -45,6 +45,7 @@ class Link:
 
     def __init__(self, comm: Any, *, is_ours: bool = True) -> None:
         MPI = mpi()
+        poller.guard_finalisation()
         self.comm = comm
         self.here: int = comm.Get_rank()
         self.size: int = comm.Get_size()
@@ -57,7 +58,7 @@ class Link:
         }
 
     def free(self) -> None:
-        if self._is_ours and not mpi().Is_finalized():
+        if self._is_ours and not poller.is_finalised():
             self.comm.Free()
 
     def barrier(self) -> Steps[None]:
@@ -132,7 +133,7 @@ class Link:
         try:
             yield from completion(self.comm.Ialltoallw(*sides), send, receive)
         finally:
-            if not mpi().Is_finalized():
+            if not poller.is_finalised():
                 for datatype in (*sides[0][3], *sides[1][3]):
                     datatype.Free()
 

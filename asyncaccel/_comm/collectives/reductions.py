@@ -96,7 +96,7 @@ class AllReduce(Reduce):
             or not (0 < x.nbytes <= library.MAX_COUNT and x.flags.c_contiguous)
             or not (out is None or staging.is_passable(out, False))
             or not team.is_free_for(seat)
-            or library.mpi().Is_finalized()
+            or poller.is_finalised()
         ):
             super().start(task)
             return
@@ -123,6 +123,10 @@ class _LoneCall(NamedTuple):
     seat: Seat
     result: Array
     scalar: type | None
+
+    @property
+    def is_receive(self) -> bool:
+        return False
 
     def completed(self, status: Any, error: Exception | None) -> None:
         seat, result, scalar = self

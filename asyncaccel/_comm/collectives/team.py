@@ -17,7 +17,7 @@ from ..._task.internal import defer
 from ..channel import Route
 from ..endpoint import Claim, Endpoint, Mismatch, own_copy
 from ..library import collectives_take_device, mpi
-from ..poller import as_comm_error, finalised_error
+from ..poller import as_comm_error, finalised_error, poller
 from ..roster import Roster
 from ..transport.direct import Direct
 from ..transport.mailboxes import Mailboxes
@@ -185,7 +185,7 @@ class _Meeting(Procedure):
         team, seats = self._team, self._seats
         parts = [seat.part for seat in seats]
         try:
-            if team.link is not None and mpi().Is_finalized():
+            if team.link is not None and poller.is_finalised():
                 raise finalised_error()
             if team.is_checked or len(parts) > 1:
                 yield from team.compare(parts, everywhere=team.is_checked)

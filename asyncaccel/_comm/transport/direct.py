@@ -39,6 +39,10 @@ class Posted:
         transfer.request = self
         poller.watch(request, self)
 
+    @property
+    def is_receive(self) -> bool:
+        return not self.transfer.is_send and self.envelope is None and not self.is_cancelling
+
     def completed(self, status: Any, error: Exception | None) -> None:
         transfer = self.transfer
         transfer.request = None
@@ -60,7 +64,7 @@ class Posted:
 
     def cancel(self) -> bool:
         MPI = mpi()
-        if self.envelope is not None or MPI.Is_finalized():
+        if self.envelope is not None or poller.is_finalised():
             return False
         status = MPI.Status()
         # Unlike Test, Get_status leaves the request to the poller, and so an error in it too.
@@ -89,6 +93,8 @@ def receive_probed(transfer: Transfer, message: Any, source: int, tag: int, size
 class Direct(Transport):
     """Ranks and tags are MPI's own, so the other side may be plain mpi4py."""
 
+    is_receive = True
+
     def __init__(self, comm: Any) -> None:
         self._comm = comm
         self._mpi = mpi()
@@ -101,12 +107,12 @@ class Direct(Transport):
         self._probing: list[Transfer] = []
 
     def send(self, transfer: Transfer) -> None:
-        if self._mpi.Is_finalized():
+        if poller.is_finalised():
             raise finalised_error()
         Posted(transfer, post_bytes(self._comm.Isend, transfer.array, transfer.peer, transfer.tag))
 
     def receive(self, transfer: Transfer) -> None:
-        if self._mpi.Is_finalized():
+        if poller.is_finalised():
             raise finalised_error()
         must_probe = self._always_probes or transfer.array is None
         if not must_probe and not (self._probing and self._has_rival(transfer)):

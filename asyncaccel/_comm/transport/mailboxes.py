@@ -35,6 +35,8 @@ class Mailboxes(Transport):
     two ranks' slots travel in the tag.
     """
 
+    is_receive = True
+
     def __init__(self, roster: Roster, comm: Any | None) -> None:
         self._roster, self._comm = roster, comm
         self._letters: dict[int, deque[_Letter]] = {rank: deque() for rank in roster.local}
@@ -50,7 +52,7 @@ class Mailboxes(Transport):
         if self._comm is None or dest in self._letters:
             self._deliver(dest, _Letter(source, transfer.tag, transfer.array.nbytes, transfer))
             return
-        if mpi().Is_finalized():
+        if poller.is_finalised():
             raise finalised_error()
         slots = roster.most_slots
         tag = (transfer.tag * slots + roster.slot_of(source)) * slots + roster.slot_of(dest)
