@@ -155,3 +155,16 @@ def test_the_cpu_refuses_cuda_kernels_and_arrays(gpu):
             cpu.launch(count, 1, cpu.zeros(1, np.int32))
         with pytest.raises(TypeError, match="cuda:0"):
             cpu.fill(gpu.zeros(1), 1)
+
+
+@pytest.mark.parametrize("kernel", [axpy, jit_axpy, numba_axpy], ids=["raw", "cupyx", "numba"])
+async def test_each_kind_of_kernel_takes_mapped_memory(gpu, kernel):
+    x, y = gpu.full(4, 1, np.float32), gpu.device.mapped(4, np.float32)
+    y[:] = 1
+    await gpu.launch(kernel, 4, 4, 2.0, x, y)
+    assert (y == 3).all()
+
+
+async def test_too_much_shared_memory_is_explained(gpu):
+    with pytest.raises(aa.DeviceError, match="max_dynamic_shared_size_bytes"):
+        await gpu.launch(count, 1, gpu.zeros(1, np.int32), shared_bytes=1 << 20)

@@ -1,5 +1,7 @@
 import gc
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 import numpy as np
@@ -7,6 +9,8 @@ import pytest
 from support import add, busy, eventually, shift_in, turns, warm_up
 
 import asyncaccel as aa
+from asyncaccel._backend.cuda import driver, launch
+from asyncaccel._kernel.cuda import kernel_ptx
 from asyncaccel.testing import held
 
 slow_set = cupy.RawKernel(
@@ -195,3 +199,94 @@ async def test_trimming_gives_cached_memory_back(gpu):
     before = gpu.device.memory_info()
     gpu.device.trim()
     assert gpu.device.memory_info().cached <= before.cached - 8 * 10**6
+
+
+async def test_submitting_spares_the_capture_of_a_blocking_stream(gpu):
+    stream, x, y = cupy.cuda.Stream(), cupy.zeros(1), gpu.zeros(1)
+    slow_set((1,), (1,), (x, 0.0))
+    await gpu.launch(add, 1, y, 1.0)
+    stream.begin_capture()
+    slow_set((1,), (1,), (x, 6.0), stream=stream)
+    await gpu.launch(add, 1, y, 1.0)
+    stream.end_capture().launch(stream)
+    stream.synchronize()
+    assert x.tolist() == [6]
+
+
+def test_a_thread_without_a_context_can_pass_mapped_memory(gpu, monkeypatch):
+    """The driver gives the device address of host memory only for the current context."""
+    contexts, lookup = [], driver.mapped_address
+    monkeypatch.setattr(
+        driver,
+        "mapped_address",
+        lambda at: contexts.append(driver._current_context()) or lookup(at),
+    )
+    x = gpu.device.mapped(1)
+    x[0] = 1
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(gpu.launch, add, 1, x, 1.0).result().wait()
+    assert x[0] == 2
+    assert contexts
+    assert all(contexts)
+
+
+async def test_a_block_shrinks_to_what_the_kernels_registers_allow(gpu, monkeypatch):
+    @aa.kernel
+    def hungry(i):
+        return i
+
+    def limited(*args):
+        ptx = kernel_ptx(*args)
+        entry = rb"(\.entry[^)]*\))"
+        return ptx._replace(code=re.sub(entry, rb"\1\n.maxntid 512, 1, 1", ptx.code))
+
+    monkeypatch.setattr(launch, "kernel_ptx", limited)
+    assert await gpu.launch_reduce(hungry, 5000, block=1024) == sum(range(5000))
+
+
+async def test_a_stream_never_waits_for_an_event_that_is_not_recorded_yet(gpu):
+    x = gpu.zeros(1)
+    async with aa.Queue(gpu.device) as other:
+        with held(gpu):
+            first = gpu.launch(shift_in, 1, x, 1)
+            second = other.launch(shift_in, 1, x, 2, after=first)
+            await turns()
+            assert other.statistics().held == 1
+        await second
+        assert (await other.to_host(x)).tolist() == [12]
+
+
+async def test_a_copy_to_pageable_memory_returns_while_the_stream_is_busy(gpu):
+    x, host = gpu.full(100_000, 3.0), np.zeros(100_000)
+    with busy(gpu):
+        copies = [gpu.memcpy(host[:10], x[:10]), gpu.memcpy(host[10:], x[10:])]
+        await turns()
+        assert not any(copy.done() for copy in copies)
+    await aa.all_of(copies)
+    assert (host == 3).all()
+
+
+async def test_unpooled_memory_is_freed_off_the_loop(gpu):
+    freed_on = []
+
+    class Memory(cupy.cuda.Memory):
+        def __del__(self):
+            freed_on.append(threading.current_thread())
+
+    x = cupy.ndarray(1, float, cupy.cuda.MemoryPointer(Memory(8), 0))
+    with held(gpu):
+        task = gpu.launch(add, 1, x, 1.0)
+        del x
+    await task
+    eventually(lambda: freed_on)
+    assert freed_on != [threading.current_thread()]
+
+
+async def test_an_adopted_stream_takes_no_work_while_it_is_captured(gpu):
+    stream = cupy.cuda.Stream(non_blocking=True)
+    async with aa.Queue(stream=stream) as queue:
+        stream.begin_capture()
+        with pytest.raises(aa.Error, match="captured"):
+            await queue.marker()
+        stream.end_capture()
+        await queue.marker()

@@ -11,10 +11,11 @@ from ctypes import byref, c_char_p, c_float, c_int, c_uint, c_void_p
 from typing import Any
 
 from ... import _native
-from ..._task.errors import DeviceError
+from ..._task.errors import DeviceError, Error
 
 OUT_OF_MEMORY = 2
 NOT_READY = 600
+CAPTURE_IMPLICIT = 906
 #: After these the context is unusable: ECC, illegal address, timeout, assert, and the traps.
 FATAL = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 
@@ -82,7 +83,7 @@ _p = c_void_p
 init = bind("cuInit", c_uint)
 retain_primary_context = bind("cuDevicePrimaryCtxRetain", _p, c_int)
 stream_context = bind("cuStreamGetCtx", _p, _p)
-stream_is_capturing = bind("cuStreamIsCapturing", _p, _p)
+_is_capturing = bind("cuStreamIsCapturing", _p, _p)
 create_event = bind("cuEventCreate", _p, c_uint)
 _elapsed_time = bind("cuEventElapsedTime", _p, _p, _p)
 _pointer_attributes = bind("cuPointerGetAttributes", c_uint, _p, _p, _p)
@@ -92,6 +93,7 @@ _push_context = _quick("cuCtxPushCurrent_v2").call
 leave = _quick("cuCtxPopCurrent_v2").exchange
 exchange_capture_mode = _quick("cuThreadExchangeStreamCaptureMode").exchange
 query_stream = _native.Function(address("cuStreamQuery"), None).call
+probe_capture = _native.Function(address("cuStreamIsCapturing"), None).call
 stream_wait_event = _quick("cuStreamWaitEvent").call
 record_event = _quick("cuEventRecord").call
 wait_for_event = _quick("cuEventSynchronize").call
@@ -124,8 +126,18 @@ def seconds_between(first_event: int, second_event: int) -> float:
     return milliseconds.value / 1000
 
 
+def refuse_capture(stream: int, role: str) -> None:
+    capturing = c_int()
+    _is_capturing(stream, byref(capturing))
+    if capturing.value:
+        raise Error(
+            f"{role} is being captured into a graph, which a queue's work cannot join; "
+            "end the capture first"
+        )
+
+
 def mapped_address(host_address: int) -> int:
-    """Where kernels find a byte of host memory; 0 if it is pageable."""
+    """Where kernels find a byte of host memory; 0 if it is pageable. Needs a current context."""
     memory_type, device_pointer = c_uint(), c_void_p()
     answers = (c_void_p * 2)(ctypes.addressof(memory_type), ctypes.addressof(device_pointer))
     _pointer_attributes(2, _MEMORY_TYPE_AND_DEVICE_POINTER, answers, host_address)

@@ -10,7 +10,6 @@ import cupy
 import numpy as np
 
 from ... import _native
-from ..._task.errors import Error
 from ..._task.stand_in import stand_in
 from ..select import cuda_backends
 from . import driver
@@ -101,7 +100,9 @@ def describe(index: int, array: Any) -> tuple[Any, ...]:
         return array.dtype, flags, memory.ptr, array.shape, array.strides
     if not isinstance(array, np.ndarray):
         raise LookupError(type(array))
-    pointer = driver.mapped_address(_native.address(array))
+    backend: Any = cuda_backends()[index]
+    with backend.gpu.current():
+        pointer = driver.mapped_address(_native.address(array))
     if not pointer:
         raise TypeError(
             f"a NumPy array of shape {array.shape} is in host memory, which cuda:{index} cannot "
@@ -152,13 +153,9 @@ def is_busy(context: int, stream: int) -> bool:
     entered = driver.enter(context)
     try:
         if stream > _LEGACY_STREAM:
-            capturing = ctypes.c_int()
-            driver.stream_is_capturing(stream, ctypes.byref(capturing))
-            if capturing.value:
-                raise Error(
-                    "the current CuPy stream is being captured into a graph, which a queue's work "
-                    "cannot join; end the capture first"
-                )
+            driver.refuse_capture(stream, "the current CuPy stream")
+        elif driver.probe_capture(stream, (0,)) == driver.CAPTURE_IMPLICIT:
+            return False  # using the default stream would ruin the capture of a blocking one
         # In the default mode, a query would ruin another thread's capture.
         mode = driver.exchange_capture_mode(driver.CAPTURE_MODE_RELAXED)
         status = driver.query_stream(stream)

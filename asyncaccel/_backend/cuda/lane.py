@@ -183,6 +183,8 @@ class CudaLane(DeviceLane):
         if gpu.fault:
             raise gpu.fault_error()
         try:
+            if self._adopted:
+                driver.refuse_capture(self.pointer, "the queue's adopted stream")
             flight = Flight(gpu.take_event(task._timed))
             latest: dict[object, Flight] = {}
             for earlier in task._predecessors:

@@ -29,7 +29,7 @@ from ..kernel_work import (
 )
 from . import driver
 from .lane import CudaOperation
-from .modules import capability, load_ptx
+from .modules import capability, largest_block, load_ptx
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
@@ -48,6 +48,7 @@ class _Loaded:
     def __init__(self, backend: CudaBackend, recipe: Recipe, leading: tuple[Any, ...]) -> None:
         ptx = kernel_ptx(recipe, leading, capability(backend))
         self.function = load_ptx(backend, ptx)
+        self.largest_block = largest_block(backend, self.function)
         self.outcome = ptx.outcome
         self.checked = recipe.checked
 
@@ -90,7 +91,7 @@ class Launch(KernelWork, CudaOperation):
         self._launches: list[tuple[int, bytes]] | None = None
         self._status: Any = None
         self.calls = 1
-        if isinstance(extent, Irregular):
+        if not self._packed[1]:  # Only an irregular extent has no words yet.
             self.prepare_plan(extent, backend, bind(_place, backend, extent))
 
     def start(self, task: Task[Any]) -> None:
@@ -107,6 +108,8 @@ class Launch(KernelWork, CudaOperation):
     def _resolve(self) -> None:
         """Do all that may allocate, so that `enqueue` only launches."""
         code = self.ready_code()
+        if self._block > code.largest_block:
+            self._block = code.largest_block
         out_words, extent_words, words, count = self._packed
         phases = [(0, count)] if count else []
         if self._plan is not None:

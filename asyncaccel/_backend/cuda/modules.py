@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .backend import CudaBackend
 
 _UNSUPPORTED_PTX_VERSION = 222
+_MAX_THREADS_PER_BLOCK = 0
 
 #: Never unloaded: that waits for the whole device, on whichever thread drops the last reference.
 _functions: dict[tuple[int, bytes], Any] = {}
@@ -50,3 +51,9 @@ def link_cubin(ptx: bytes, capability: tuple[int, int]) -> bytes:
     finally:
         nvjitlink.destroy(linker)
     return bytes(cubin)
+
+
+def largest_block(backend: CudaBackend, function: int) -> int:
+    """The most threads in a block for which the function's registers suffice."""
+    with backend.gpu.current():
+        return int(cupy.cuda.driver.funcGetAttribute(_MAX_THREADS_PER_BLOCK, function))

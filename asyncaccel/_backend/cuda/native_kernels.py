@@ -20,6 +20,7 @@ from ..._task.declared import Declared, operands_in, split_operands, undeclared
 from ..._task.errors import CompileError, Error
 from ..arrays import as_array, is_array
 from ..grid import Grid, grid_for
+from ..layout import View
 from . import driver
 from .foreign import Borrowed
 from .lane import CudaOperation
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 _MAX_REMEMBERED = 4096
 _NOTHING = Grid(0, 1)
 _CONTIGUOUS = 1 | 2
+#: Invalid value, and out of resources.
+_BLOCK_TOO_LARGE = (1, 701)
 
 _prepared: dict[Hashable, Preparation[Any]] = {}
 
@@ -94,8 +97,18 @@ class _NativeLaunch(CudaOperation):
 
     def enqueue(self, stream: int) -> None:
         prepared = self.prepared.get()
-        if prod(self.grid.blocks):
-            self.launch(prepared, stream)
+        try:
+            if prod(self.grid.blocks):
+                self.launch(prepared, stream)
+        except RuntimeError as error:
+            # The second is how CuPy's exceptions say it.
+            if getattr(error, "code", getattr(error, "status", 0)) in _BLOCK_TOO_LARGE:
+                error.add_note(
+                    f"The kernel may not fit blocks of {prod(self.grid.threads)} threads with "
+                    f"shared_bytes={self.shared_bytes}; lower one. Beyond 48 KiB, set a "
+                    "RawKernel's max_dynamic_shared_size_bytes first"
+                )
+            raise
 
     def launch_function(self, function: int, words: bytes, stream: int) -> None:
         grid = self.grid
@@ -175,7 +188,17 @@ class _JitLaunch(_NativeLaunch):
         return str(self.kernel._func.__name__)
 
     def read_arguments(self) -> Hashable:
-        return tuple(map(self._type_of, self.args))
+        self._values = tuple(map(self._value, self.args))
+        return tuple(map(self._type_of, self._values))
+
+    def _value(self, arg: Any) -> Any:
+        """It takes only CuPy's arrays, so mapped memory goes as one."""
+        if not isinstance(arg, np.ndarray):
+            return arg
+        dtype, _, pointer, shape, strides = self.backend.describe(arg)
+        low, high = View(pointer, shape, strides, arg.itemsize).bounds()
+        memory = cupy.cuda.UnownedMemory(low, high - low, arg, self.backend.index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, pointer - low), strides)
 
     def _type_of(self, arg: Any) -> Hashable:
         if isinstance(arg, cupy.ndarray):
@@ -191,14 +214,14 @@ class _JitLaunch(_NativeLaunch):
         stream = cupy.cuda.Stream(non_blocking=True)
         stream.begin_capture()
         try:
-            self.kernel((1,), (1,), self.args, 0, stream)
+            self.kernel((1,), (1,), self._values, 0, stream)
         finally:
             stream.end_capture()
         return self.kernel
 
     def launch(self, prepared: Any, stream: int) -> None:
         on = cupy.cuda.Stream.from_external(Borrowed(stream))
-        prepared(self.grid.blocks, self.grid.threads, self.args, self.shared_bytes, on)
+        prepared(self.grid.blocks, self.grid.threads, self._values, self.shared_bytes, on)
 
 
 def _adopted(args: tuple[Any, ...]) -> tuple[Any, ...]:
