@@ -46,7 +46,12 @@ class Op:
 
     def result_dtype(self, dtype: DTypeLike) -> np.dtype[Any]:
         """The dtype that a reduction of `dtype` values gives."""
-        return np.result_type(dtype, self.identity)
+        result = np.result_type(dtype, self.identity)
+        if result.kind in "iu" and result.itemsize < 8:
+            limits = np.iinfo(result)
+            if not limits.min <= int(self.identity) <= limits.max:  # It would wrap around.
+                return np.dtype(np.int64)
+        return result
 
     def identity_for(self, dtype: DTypeLike) -> Any:
         """The result of reducing no values, as a scalar of `dtype`."""

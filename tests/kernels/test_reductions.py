@@ -195,3 +195,10 @@ def test_ops_that_are_built_alike_are_equal():
 
 def test_standard_ops_survive_pickling_as_themselves():
     assert pickle.loads(pickle.dumps(aa.MIN)) is aa.MIN
+
+
+async def test_an_identity_beyond_the_values_dtype_widens_the_result(queue):
+    x = queue.to_device([12, 14, 30], np.int32)
+    assert await queue.launch_reduce(element, 3, x, op=aa.Op(min, 2**62)) == 12
+    x = queue.to_device([12, 14, 30], np.uint8)
+    assert await queue.launch_reduce(element, 3, x, op=aa.Op(max, -1)) == 30
