@@ -251,6 +251,7 @@ def fail(task: Task[Any], error: BaseException) -> None:
             stop, error = error, RuntimeError(f"{task._describe()} raised StopIteration")
             error.__cause__ = stop
         if not task._group.internal:
+            vars(error).setdefault("__notes__", [])  # a frozen class would refuse the attribute
             error.add_note(f"raised by {task._describe()}")
         task._group.failed += 1
         doom([task], Failure(error, task._describe(), seen=isinstance(error, TaskCancelled)))
@@ -271,7 +272,7 @@ def doom(tasks: list[Task[Any]], failure: Failure, error: BaseException | None =
     """Give unresolved tasks `failure` as their outcome, and skip what depends on them."""
     for task in tasks:
         task._taint = failure
-        _resolve_badly(task, failure, error or failure.error)
+        _resolve_badly(task, failure, failure.error if error is None else error)
     failure.spread_at = _submissions
     stack = list(tasks)
     while stack:

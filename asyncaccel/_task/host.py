@@ -140,7 +140,7 @@ class _AsyncioCall(_LoopCall):
                 del stand_in.checks[fail_if_closed]
                 if running.cancelled():
                     graph.fail(task, TaskCancelled("its event loop cancelled the coroutine"))
-                elif error := running.exception():
+                elif (error := running.exception()) is not None:
                     graph.fail(task, error)
                 else:
                     graph.finish(task, running.result())

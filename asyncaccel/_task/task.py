@@ -128,7 +128,7 @@ class Task(_native.TaskFields, Generic[T_co]):
         def deliver() -> None:
             if not future.done():
                 error = self.exception()
-                future.set_exception(error) if error else future.set_result(self._value)
+                future.set_result(self._value) if error is None else future.set_exception(error)
 
         wake = partial(call_on_loop, loop, deliver)
         if graph.add_waiter(self, wake):

@@ -97,3 +97,17 @@ async def test_tasks_are_named_for_their_work(queue):
     await aa.all_of(tasks)
     assert [task.name for task in tasks] == ["add", "reset", "int"]
     assert repr(tasks[1]) == f"<Task 'reset' on queue {queue.name!r}: done>"
+
+
+def test_parallel_kernels_of_two_queues_need_no_thread_safe_numba_layer():
+    program = """
+        os.environ["NUMBA_THREADING_LAYER"] = "workqueue"
+        queues = [aa.Queue(threads=2) for _ in range(2)]
+        arrays = [queue.zeros(100_000) for queue in queues]
+        for _ in range(100):
+            for queue, x in zip(queues, arrays):
+                queue.launch(add, x.size, x, 1.0)
+        for queue, x in zip(queues, arrays):
+            print((queue.to_host(x).wait() == 100).all())
+    """
+    assert run_script(program).split() == ["True", "True"]

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import gc
 import threading
 
@@ -22,7 +23,7 @@ async def test_a_failure_is_raised_as_itself_with_a_note_on_where_it_was_submitt
             await task
         (note,) = raised.value.__notes__
         assert "'doomed'" in note
-        assert f"{__file__}:19" in note
+        assert f"{__file__}:20" in note
     assert task.exception() is raised.value
     assert queue.statistics().failed == 1
 
@@ -185,3 +186,41 @@ def test_the_outcome_of_a_pending_task_cannot_be_read(queue):
         with pytest.raises(TimeoutError):
             task.wait(0.01)
     assert task.wait() is None
+
+
+async def test_work_after_a_task_that_cannot_start_still_follows_the_work_before_it(queue):
+    @aa.kernel
+    def broken(i):
+        return 1 + "text"
+
+    with busy(queue) as running:
+        with pytest.raises(aa.CompileError):
+            await queue.launch(broken, 1)
+        later = queue.host_task(running.done)
+        assert queue.statistics().held == queue.statistics().pending - 1 > 0
+    assert await later is True
+
+
+class Empty(Exception):
+    def __len__(self):
+        return 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Empty, Frozen])
+async def test_an_exception_that_is_false_or_frozen_is_delivered(queue, kind):
+    def plain():
+        raise kind
+
+    async def coroutine():
+        raise kind
+
+    for function in (plain, coroutine):
+        task = queue.host_task(function)
+        await asyncio.wait([future := task.as_future()])
+        assert type(future.exception()) is kind
+        assert "submitted at" in task.exception().__notes__[0]

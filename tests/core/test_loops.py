@@ -174,3 +174,11 @@ async def test_a_numba_function_that_keeps_the_gil_is_warned_about(queue):
         with pytest.warns(RuntimeWarning, match="nogil=True"):
             queue.host_task(numba.njit(lambda: 1)).cancel()
         queue.host_task(numba.njit(lambda: 1, nogil=True)).cancel()
+
+
+async def test_the_loop_turns_while_a_kernel_runs(queue):
+    with busy(queue) as task:
+        for _ in range(3):
+            await asyncio.sleep(0.001)
+        assert not task.done()
+    await task
