@@ -33,6 +33,7 @@ class _Driver:
         self.loop = loop
         #: When the current turn's awaits must start to yield; None before the turn's first await.
         self.turn_ends: float | None = None
+        self.last_awaiter = 0
         self._next_poll: asyncio.Handle | None = None
         self._polls_next_turn = False
         self._next_check: asyncio.Handle | None = None
@@ -114,7 +115,9 @@ def ends_this_turn(task: Task[Any]) -> bool:
         driver.turn_ends = now + _TURN_SECONDS
         driver.loop.call_soon(driver.end_turn)
     if now >= driver.turn_ends:
-        return False
+        # A coroutine that has only just got its turn is not what holds the loop up.
+        previous, driver.last_awaiter = driver.last_awaiter, id(asyncio.current_task(driver.loop))
+        return task._resolved and previous != driver.last_awaiter
     if task._resolved or spin_on(task, now + SPIN_SECONDS):
         return True
     driver.turn_ends = 0.0  # one spin in vain is enough for a turn
