@@ -17,7 +17,7 @@ import asyncaccel as aa
 from .harness import Settings
 
 GROUPS = ["overhead", "loops", "task_bench", "messages", "solver", "startup", "gpu"]
-RATIOS = {"faster": "{:.3g}x faster", "time": "{:.2f}x the time", "share": "{:.0%}"}
+RATIOS = {"faster": "{:.2f}x faster", "time": "{:.2f}x the time", "share": "{:.0%}"}
 
 
 def amount(value, unit):
@@ -25,7 +25,7 @@ def amount(value, unit):
         return ""
     if unit != "s":
         return f"{value:.0f} {unit}"
-    scale, name = (1e6, "µs") if value < 1e-3 else (1e3, "ms")
+    scale, name = (1e6, "µs") if value < 1e-3 else (1e3, "ms") if value < 1 else (1, "s")
     return f"{value * scale:.3g} {name}"
 
 

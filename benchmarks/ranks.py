@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import importlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,8 @@ def on_ranks(ranks, benchmark, settings):
     """The rows that the async generator `benchmark(comm, settings)` yields on rank 0."""
     request = json.dumps([benchmark.__module__, benchmark.__name__, dataclasses.asdict(settings)])
     mpiexec = Path(sys.executable).with_name("mpiexec")
-    command = [mpiexec, "-n", str(ranks), sys.executable, "-m", __name__, request]
+    binding = ["-bind-to", "core"] if ranks <= len(os.sched_getaffinity(0)) else []
+    command = [mpiexec, *binding, "-n", str(ranks), sys.executable, "-m", __name__, request]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
     return [Row(**row) for row in json.loads(output)]
 

@@ -126,7 +126,16 @@ def petsc_seconds(settings):
     programs = Path(settings.petsc, "bin")
     script = Path(__file__).with_name("petsc_cg.py")
     sizes = map(str, (settings.size(100, 20), ITERATIONS, settings.rounds))
-    command = [programs / "mpiexec", "-n", "2", programs / "python", script, *sizes]
+    command = [
+        programs / "mpiexec",
+        "-bind-to",
+        "core",
+        "-n",
+        "2",
+        programs / "python",
+        script,
+        *sizes,
+    ]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

@@ -125,7 +125,7 @@ def metg(points, peak):
 def sweep(settings, pattern, systems):
     """For each system, (granularity, iterations a second) as the tasks shrink."""
     points = {name: [] for name in systems}
-    for power in settings.size(range(19, 3, -1), (12, 4)):
+    for power in settings.size(range(22, 3, -1), (12, 4)):
         # Long tasks need few steps to hide the start and the end.
         graph = task_graph(pattern, settings.size(min(1000, max(16, 2 ** (21 - power))), 4))
         peak = max((rate for each in points.values() for _, rate in each), default=0)

@@ -194,6 +194,9 @@ def give_way() -> None:
 def doze(rings: int, seconds: float, /) -> None:
     """Sleep until the bell has rung more than `rings` times, or the time is up."""
 
+def busy_cores() -> int:
+    """How many cores the jobs that are running would use."""
+
 def ring() -> None: ...
 def rings() -> int: ...
 def bell_descriptor() -> int: ...

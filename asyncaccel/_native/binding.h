@@ -57,14 +57,14 @@ bool aa_add_program_types(PyObject *module);
 /* ---- task_fields.c ---- */
 
 #define AA_TASK_OBJECTS(X) \
-    X(operation) X(group) X(lane) X(name) X(keep) X(state) X(resolved) X(value) X(failure) X(taint) X(predecessors) \
+    X(operation) X(group) X(lane) X(name) X(keep) X(state) X(value) X(failure) X(taint) X(predecessors) \
     X(followers) X(waiters) X(job) X(handle) X(times) X(code)
 
 typedef struct {
     PyObject_HEAD
     AA_TASK_OBJECTS(AA_OBJECT)
     int ordered, cursor, offset;
-    char timed, essential, is_express;
+    char resolved, timed, essential, is_express;
 } TaskFields;
 
 extern PyType_Spec aa_task_fields_spec;
@@ -79,4 +79,5 @@ bool aa_note_origin(TaskFields *);
 
 PyObject *aa_connect(PyObject *module, PyObject *args);
 PyObject *aa_launch(PyObject *module, PyObject *const *args, Py_ssize_t count);
+void aa_return_to_collector(PyObject *owner);
 bool aa_finish_express(PyObject *owner);

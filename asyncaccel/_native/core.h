@@ -24,8 +24,13 @@ int64_t aa_now(void);
 /* One pause in a wait that has spun since `began`. False once it is time to sleep instead. */
 bool aa_spin_again(int64_t began, int64_t limit);
 /* These let a spinner tell our own work from other programs'. */
-void aa_note_job_start(void);
-void aa_note_job_end(int64_t started, int64_t ended);
+void aa_note_job_start(int cores);
+void aa_note_job_end(int cores, int64_t started, int64_t ended);
+/* How many cores the running jobs would use. */
+int aa_busy_cores(void);
+/* The calling thread's core, and a move to any other. Outside Linux they give -1 and do nothing. */
+int aa_current_core(void);
+void aa_leave_core(int core);
 void aa_lock(pthread_mutex_t *);
 void aa_init_condition(pthread_cond_t *);
 /* False once `deadline`, on the clock of aa_now, has passed. */
@@ -77,6 +82,7 @@ typedef struct aa_team {
     atomic_int helpers;
     atomic_bool is_open;
     struct aa_team *next;
+    int leaders_core;
 } aa_team;
 
 /* Asks for helpers until the team has `wanted` of them. May be repeated. */
@@ -126,7 +132,7 @@ aa_worker *aa_worker_new(int width, int threads, const aa_call *prologue, int pr
 void aa_worker_set_threads(aa_worker *, int threads);
 /* Whether it was made before a fork, so that its threads are in another process. */
 bool aa_worker_is_inherited(const aa_worker *);
-/* All its jobs must have ended. */
+/* It is freed once its jobs have ended. */
 void aa_worker_release(aa_worker *);
 
 /* On entry `edges[k].job` are the earlier jobs. The job and the edges must live until it is reaped. */

@@ -45,10 +45,11 @@ static bool count_submission(PyObject *group) {
 
 /* With the lock held. False, perhaps with an exception, if the task was not taken. */
 static bool issue(TaskFields *task, PyObject *alone, PyObject *routine, PyObject *count) {
+    PyObject *globals = PyModule_GetDict(graph.module);
     PyObject *group = task->group, *tail, *unfinished, *on_busy, *closed, *worker, *priority, *is_express;
     if (!((is_express = borrow(group, aa_names.express)) && (tail = borrow(group, aa_names.tail)) &&
-          (unfinished = borrow(group, aa_names.unfinished)) && (closed = borrow(graph.module, aa_names.closed)) &&
-          (on_busy = borrow(graph.module, aa_names.on_busy)) && (worker = borrow(task->lane, aa_names.worker)) &&
+          (unfinished = borrow(group, aa_names.unfinished)) && (closed = PyDict_GetItem(globals, aa_names.closed)) &&
+          (on_busy = PyDict_GetItem(globals, aa_names.on_busy)) && (worker = borrow(task->lane, aa_names.worker)) &&
           (priority = borrow(task->lane, aa_names.priority))))
         return false;
     if (is_express != Py_True || closed != Py_None || on_busy != Py_None) return false;
@@ -63,7 +64,7 @@ static bool issue(TaskFields *task, PyObject *alone, PyObject *routine, PyObject
     task->ordered = earlier != NULL;
     /* Only a lack of memory can stop it from here. */
     PyObject *job = NULL;
-    if (PyDict_SetItem(graph.busy, group, Py_None) == 0 && PyDict_SetItem(unfinished, (PyObject *)task, Py_None) == 0 &&
+    if ((earlier || PyDict_SetItem(graph.busy, group, Py_None) == 0) && PyDict_SetItem(unfinished, (PyObject *)task, Py_None) == 0 &&
         PyObject_SetAttr(group, aa_names.tail, alone) == 0 && count_submission(group))
         job = aa_submit_job(worker, (PyObject *)task, earlier ? &earlier->job : NULL, task->ordered, priority, false, work);
     if (job) {
@@ -71,6 +72,9 @@ static bool issue(TaskFields *task, PyObject *alone, PyObject *routine, PyObject
         aa_set(&task->state, graph.issued);
         if (earlier) aa_set(&earlier->followers, alone);
         Py_DECREF(job);
+        /* Its job keeps it alive, so the cycle collector would search a long backlog in vain. */
+        PyObject_GC_UnTrack(task);
+        PyObject_GC_UnTrack(alone);
     }
     if (!job || !is_observed) return job != NULL;
     /* Only now, so that the kernel runs meanwhile. */
@@ -109,6 +113,10 @@ PyObject *aa_launch(PyObject *module, PyObject *const *args, Py_ssize_t arg_coun
     return task ? (PyObject *)task : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+void aa_return_to_collector(PyObject *owner) {
+    if (Py_IS_TYPE(owner, (PyTypeObject *)graph.task_type) && !PyObject_GC_IsTracked(owner)) PyObject_GC_Track(owner);
+}
+
 /* Has the graph look again at the followers that are still held. */
 static bool tell_followers(PyObject *followers) {
     for (Py_ssize_t k = 0; PyList_CheckExact(followers) && k < PyList_Size(followers); k++) {
@@ -137,7 +145,7 @@ bool aa_finish_express(PyObject *owner) {
     bool finished = label && PyList_Append(graph.released, task->keep) == 0 && tell_followers(task->followers) &&
                     PyDict_DelItem(unfinished, owner) == 0;
     if (finished) {
-        aa_set(&task->resolved, Py_True);
+        task->resolved = true;
         aa_set(&task->state, graph.settled);
         aa_set(&task->name, label);
         aa_set(&task->operation, graph.over);

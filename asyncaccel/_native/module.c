@@ -59,8 +59,8 @@ static PyType_Spec routine_spec = {"asyncaccel._native.Routine", sizeof(Routine)
 
 /* Until it is reaped a job holds a reference to itself, and its owner keeps alive what its work points to. */
 typedef struct {
-    PyObject_VAR_HEAD
-    PyObject *owner, *worker;
+    PyObject_HEAD
+    PyObject *owner;
     aa_job job;
     aa_edge edges[];
 } Job;
@@ -89,7 +89,7 @@ static PyMemberDef job_members[] = {
     {0},
 };
 static PyType_Slot job_slots[] = {{Py_tp_dealloc, aa_free_object}, {Py_tp_methods, job_methods}, {Py_tp_members, job_members}, {0}};
-static PyType_Spec job_spec = {"asyncaccel._native.Job", sizeof(Job), sizeof(aa_edge),
+static PyType_Spec job_spec = {"asyncaccel._native.Job", sizeof(Job), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, job_slots};
 
 /* ---- Worker ---- */
@@ -157,11 +157,11 @@ PyObject *aa_submit_job(PyObject *worker, PyObject *owner, PyObject *const *afte
     bool well_typed = aa_is_live_worker(worker);
     for (Py_ssize_t k = 0; k < after_count; k++) well_typed &= Py_IS_TYPE(after[k], job_type);
     if (!well_typed) return wrong_arguments("submit");
-    Job *job = PyObject_NewVar(Job, job_type, after_count);
-    if (!job) return NULL;
+    Job *job = PyObject_Malloc(sizeof(Job) + (size_t)after_count * sizeof(aa_edge));
+    if (!job) return PyErr_NoMemory();
+    PyObject_Init((PyObject *)job, job_type);
     for (Py_ssize_t k = 0; k < after_count; k++) job->edges[k].job = &((Job *)after[k])->job;
     job->owner = Py_NewRef(owner);
-    job->worker = Py_NewRef(worker);
     job->job = filled;
     job->job.worker = ((Worker *)worker)->worker;
     aa_submit(&job->job, job->edges, after_count);
@@ -195,12 +195,12 @@ static PyObject *reap(PyObject *module, PyObject *owners) {
     if (!unlisted) unlisted = aa_reap();
     while (unlisted) {
         Job *job = (Job *)((char *)unlisted - offsetof(Job, job));
+        aa_return_to_collector(job->owner);
         /* Tasks end in order, so none may pass one that is left to Python. */
         bool finished = !PyList_Size(owners) && job->job.status == AA_SUCCEEDED && aa_finish_express(job->owner);
         if (!finished && (PyErr_Occurred() || PyList_Append(owners, job->owner))) return NULL;
         unlisted = unlisted->right;
         Py_CLEAR(job->owner);
-        Py_CLEAR(job->worker);
         Py_DECREF(job);
     }
     Py_RETURN_NONE;
@@ -216,8 +216,14 @@ static PyObject *spin(PyObject *module, PyObject *awaited) {
         if (aa_has_ended(job)) Py_RETURN_TRUE;
     bool again;
     Py_BEGIN_ALLOW_THREADS
-    if (job) do again = aa_spin_again(began, AA_SPIN_NS); while (again && !aa_has_ended(job));
-    else again = aa_spin_again(began - AA_BUSY_NS, AA_SPIN_NS);
+    if (job) {
+        /* A worker that slept may take longer than a spin to wake, and then we would have to be woken too. */
+        int64_t limit = job->status == AA_WAITING ? 3 * AA_SPIN_NS : AA_SPIN_NS;
+        do again = aa_spin_again(began, limit);
+        while (again && !aa_has_ended(job));
+    } else {
+        again = aa_spin_again(began - AA_BUSY_NS, AA_SPIN_NS);
+    }
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(again);
 }
@@ -249,6 +255,7 @@ static PyObject *halt(PyObject *module, PyObject *seconds) {
 
 WITHOUT_ARGUMENTS(ring) { return aa_bell_ring(), Py_NewRef(Py_None); }
 WITHOUT_ARGUMENTS(clear_bell) { return aa_bell_clear(), Py_NewRef(Py_None); }
+WITHOUT_ARGUMENTS(busy_cores) { return PyLong_FromLong(aa_busy_cores()); }
 WITHOUT_ARGUMENTS(rings) { return PyLong_FromUnsignedLongLong(aa_bell_rings()); }
 WITHOUT_ARGUMENTS(bell_descriptor) { return PyLong_FromLong(aa_bell_descriptor()); }
 
@@ -277,6 +284,7 @@ static PyMethodDef functions[] = {
     {"halt", halt, METH_O, NULL},
     {"ring", ring, METH_NOARGS, NULL},
     {"clear_bell", clear_bell, METH_NOARGS, NULL},
+    {"busy_cores", busy_cores, METH_NOARGS, NULL},
     {"rings", rings, METH_NOARGS, NULL},
     {"bell_descriptor", bell_descriptor, METH_NOARGS, NULL},
     {"reset", reset, METH_NOARGS, NULL},

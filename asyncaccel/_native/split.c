@@ -102,7 +102,10 @@ static void *help(void *unused) {
         if (team) {
             int arrival = team->joined = team->joined % team->wanted + 1;
             if (++team->helpers == team->wanted) close_team(team);
+            int leaders_core = team->leaders_core;
             pthread_mutex_unlock(&lock);
+            /* A thread is often woken on its waker's core, and the system takes milliseconds to move it. */
+            if (aa_current_core() == leaders_core) aa_leave_core(leaders_core);
             team->join(team, arrival);
             aa_lock(&lock);
             close_team(team);
@@ -130,6 +133,7 @@ void aa_call_helpers(aa_team *opening) {
         return;
     }
     opening->is_open = true;
+    opening->leaders_core = aa_current_core();
     aa_team *before = NULL;
     for (aa_team *other = open_teams; other && other->priority <= opening->priority; other = other->next) before = other;
     opening->next = before ? before->next : open_teams;

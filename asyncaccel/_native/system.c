@@ -1,4 +1,5 @@
 /* Clocks, locks and threads. */
+#define _GNU_SOURCE
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>
@@ -19,11 +20,17 @@ int64_t aa_now(void) {
 #define CROWDED_NS 100000000
 
 static _Atomic int64_t crowded_until, last_loss, last_long_job;
-static atomic_int jobs_running;
+static atomic_int jobs_running, busy_cores;
 
-void aa_note_job_start(void) { jobs_running++; }
+int aa_busy_cores(void) { return busy_cores; }
 
-void aa_note_job_end(int64_t started, int64_t ended) {
+void aa_note_job_start(int cores) {
+    jobs_running++;
+    busy_cores += cores;
+}
+
+void aa_note_job_end(int cores, int64_t started, int64_t ended) {
+    busy_cores -= cores;
     if (ended - started > AA_SPIN_NS) last_long_job = ended;
     jobs_running--;
 }
@@ -42,6 +49,21 @@ bool aa_spin_again(int64_t began, int64_t limit) {
     }
     return true;
 }
+
+#ifdef __linux__
+int aa_current_core(void) { return sched_getcpu(); }
+
+void aa_leave_core(int core) {
+    cpu_set_t allowed, others;
+    if (core < 0 || core >= CPU_SETSIZE || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    others = allowed;
+    CPU_CLR(core, &others);
+    if (CPU_COUNT(&others) && sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int aa_current_core(void) { return -1; }
+void aa_leave_core(int core) { (void)core; }
+#endif
 
 /* Our locks are held for nanoseconds, and sleeping on one costs both sides microseconds. */
 void aa_lock(pthread_mutex_t *mutex) {

@@ -12,7 +12,7 @@ static PyObject *package_directory, *HELD;
 static PyMemberDef members[] = {
     AA_TASK_OBJECTS(OBJECT_FIELD)
     PLAIN_FIELD(ordered, T_INT) PLAIN_FIELD(cursor, T_INT) PLAIN_FIELD(offset, T_INT)
-    PLAIN_FIELD(timed, T_BOOL) PLAIN_FIELD(essential, T_BOOL) {0},
+    PLAIN_FIELD(resolved, T_BOOL) PLAIN_FIELD(timed, T_BOOL) PLAIN_FIELD(essential, T_BOOL) {0},
 };
 
 void aa_set(PyObject **field, PyObject *value) {
@@ -58,7 +58,6 @@ TaskFields *aa_new_task(PyTypeObject *type, PyObject *operation, PyObject *group
     task->group = Py_NewRef(group);
     task->lane = Py_NewRef(lane);
     task->state = Py_NewRef(HELD);
-    task->resolved = Py_NewRef(Py_False);
     task->predecessors = PyTuple_New(0);
 #define NONE_BY_DEFAULT(field) \
     if (!task->field) task->field = Py_NewRef(Py_None);

@@ -8,6 +8,7 @@ struct aa_worker {
     atomic_int ready;
     int width, threads_per_job;
     int threads, looking, sleeping, wakeups; /* `looking` threads are awake and have no job */
+    int64_t jobs; /* submitted, and not ended */
     bool released;
     unsigned generation;
     pthread_cond_t woken;
@@ -24,6 +25,12 @@ static atomic_bool halted;
 static unsigned generation; /* counts forks */
 
 static void *serve(void *worker);
+
+static void destroy_if_unused(aa_worker *worker) {
+    if (!worker->released || worker->threads || worker->jobs) return;
+    pthread_cond_destroy(&worker->woken);
+    free(worker);
+}
 
 static bool runs_first(const aa_job *a, const aa_job *b) {
     return a->priority != b->priority ? a->priority < b->priority : a->started < b->started;
@@ -88,6 +95,8 @@ static bool end(aa_job *job) {
             follower->stopped |= job->stopped || job->error;
             if (--follower->unmet == 0 && !begin(follower)) follower->left = next, next = follower;
         }
+        job->worker->jobs--;
+        destroy_if_unused(job->worker);
         ring |= job->wanted || job->error;
         job->right = NULL;
         job->status = job->error ? AA_FAILED : is_skipped(job) ? AA_SKIPPED : AA_SUCCEEDED;
@@ -118,12 +127,6 @@ static bool wait_for_job(aa_worker *worker) {
     return worker->heap && !halted;
 }
 
-static void destroy_if_unused(aa_worker *worker) {
-    if (!worker->released || worker->threads) return;
-    pthread_cond_destroy(&worker->woken);
-    free(worker);
-}
-
 static void *serve(void *argument) {
     aa_worker *worker = argument;
     aa_scratch scratch = {0};
@@ -145,11 +148,12 @@ static void *serve(void *argument) {
         int threads = worker->threads_per_job;
         pthread_mutex_unlock(&lock);
 
-        aa_note_job_start();
+        int cores = worker->prologue_length ? 0 : threads; /* with a prologue, it waits for a device */
+        aa_note_job_start(cores);
         job->started = aa_now();
         if (!skipped) job->error = prologue_error ? prologue_error : aa_run(&job->work, threads, job->priority, &scratch);
         job->ended = aa_now();
-        aa_note_job_end(job->started, job->ended);
+        aa_note_job_end(cores, job->started, job->ended);
 
         aa_lock(&lock);
         worker->looking++, running--;
@@ -198,6 +202,7 @@ void aa_worker_release(aa_worker *worker) {
 void aa_submit(aa_job *job, aa_edge *edges, int64_t edge_count) {
     aa_lock(&lock);
     job->started = submitted++;
+    job->worker->jobs++;
     for (aa_edge *edge = edges; edge < edges + edge_count; edge++) {
         aa_job *earlier = edge->job;
         if (aa_has_ended(earlier)) {

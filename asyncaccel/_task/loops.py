@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from . import graph
-from .progress import SPIN_SECONDS, poll_delay, progress, spin_on
+from .progress import SPIN_SECONDS, pause_between_polls, poll_delay, progress, spin_on
 from .threads import host_threads
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class _Driver:
         progress()
         self.keep_polling()
         if self._polls_next_turn:
-            _native.give_way()  # a peer or a kernel may need this core
+            pause_between_polls()
 
     def _check_busy_later(self, delay: float) -> None:
         self._next_check = self.loop.call_later(delay, self._share_gil, monotonic(), thread_time())

@@ -21,6 +21,9 @@ SPIN_SECONDS = 50e-6
 #: Event loops cannot time less than a millisecond.
 _EAGER_SECONDS = 0.02
 _POLL_INTERVAL = 0.001
+#: While kernels need every core, polling pauses for so long, and stays eager only briefly.
+_NAP_SECONDS = 50e-6
+_CROWDED_EAGER_SECONDS = 0.0005
 #: Python runs signal handlers only between our sleeps.
 _LONGEST_DOZE = 0.05
 
@@ -29,6 +32,8 @@ _LONGEST_DOZE = 0.05
 _pollers: dict[Callable[[], bool], None] = {}
 _eager_until = 0.0
 _reaped: list[Task[Any]] = []
+#: This process's share of the cores, once the CPU backend has worked it out.
+cores = 1
 #: The threads that are inside `block_on`.
 blocked: set[int] = set()
 
@@ -80,7 +85,18 @@ def poll_delay() -> float | None:
     """How soon `progress` must be called again even if the bell does not ring."""
     if not _pollers:
         return None
-    return 0.0 if monotonic() < _eager_until else _POLL_INTERVAL
+    left = _eager_until - monotonic()
+    if _native.busy_cores() >= cores:
+        left -= _EAGER_SECONDS - _CROWDED_EAGER_SECONDS
+    return 0.0 if left > 0 else _POLL_INTERVAL
+
+
+def pause_between_polls() -> None:
+    """Leave the core to a peer or a kernel. A kernel gets little of it unless we really sleep."""
+    if _native.busy_cores() >= cores:
+        _native.doze(_native.rings(), _NAP_SECONDS)
+    else:
+        _native.give_way()
 
 
 def spin_on(task: Task[Any], deadline: float) -> bool:
@@ -103,7 +119,7 @@ def rest(rings: int, longest: float) -> None:
     """Wait until there may be progress to make; `rings` is from before the last `progress`."""
     delay = poll_delay()
     if delay == 0:
-        _native.give_way()
+        pause_between_polls()
     else:
         _native.doze(rings, min(longest, delay or longest))
 

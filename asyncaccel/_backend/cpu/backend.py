@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._task import HostCall, Operation
+from ..._task import HostCall, Operation, progress
 from ..arrays import Array
 from ..device import PITCH_BYTES, Backend, DeviceLane, MemoryInfo
-from ..placement import default_threads
+from ..placement import default_threads, placement
 from . import copies, program
 from . import launch as kernels
 from .lane import CpuLane
@@ -51,7 +51,9 @@ class CpuBackend(Backend):
     ) -> DeviceLane:
         if stream is not None:
             raise TypeError("a CPU queue cannot adopt a stream; ask for a CUDA device")
-        return CpuLane(self, priority, threads or default_threads())
+        share = default_threads()
+        progress.cores = share * placement().ranks_per_process
+        return CpuLane(self, priority, threads or share)
 
     def open_spread(self, width: int | None, threads: int | None) -> CpuSpread:
         # Never a width of 1 unasked: a short task must be able to pass a long one.
