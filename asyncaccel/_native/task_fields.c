@@ -75,9 +75,11 @@ static PyObject *task_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     TaskFields *task = internal ? aa_new_task(type, operation, group, lane) : NULL;
     if (task) {
         aa_set(&task->name, name);
-        aa_set(&task->keep, keep);
+        PyObject *kept = PyList_Check(keep) ? PyList_AsTuple(keep) : Py_NewRef(keep); /* the caller may reuse a list */
+        if (kept) aa_set(&task->keep, kept);
+        Py_XDECREF(kept);
         task->timed = (char)timed, task->essential = (char)essential;
-        if (internal != Py_True && !aa_note_origin(task)) Py_CLEAR(task);
+        if (!kept || (internal != Py_True && !aa_note_origin(task))) Py_CLEAR(task);
     }
     Py_XDECREF(internal);
     return (PyObject *)task;

@@ -13,7 +13,7 @@ from typing import Any
 
 from . import graph
 from .declared import operands_in, split_operands, undeclared
-from .errors import ClosedError, Error, TaskCancelled
+from .errors import ClosedError, DependencyError, Error, TaskCancelled
 from .loops import call_on_loop, running_loop
 from .operation import Operation
 from .stand_in import stand_in
@@ -90,6 +90,15 @@ def calling_task() -> Task[Any] | None:
     return task and (task._group.acts_for or task)
 
 
+def _as_failure(error: BaseException) -> BaseException:
+    """Another task's cancellation must not pass for this one's, which nobody would report."""
+    if not isinstance(error, TaskCancelled):
+        return error
+    failure = DependencyError("the function waited for a task that was cancelled")
+    failure.__cause__ = error
+    return failure
+
+
 def _run_on_this_thread(task: Task[Any]) -> None:
     # No local refers to the operation: its arguments must be gone before waiters wake.
     _running.task = task
@@ -97,7 +106,7 @@ def _run_on_this_thread(task: Task[Any]) -> None:
     try:
         value = task._operation.call(task)  # type: ignore[attr-defined]
     except BaseException as raised:
-        error = raised
+        error = _as_failure(raised)
     _running.task = None
     if not graph.closed:
         with graph.transaction:
@@ -141,7 +150,7 @@ class _AsyncioCall(_LoopCall):
                 if running.cancelled():
                     graph.fail(task, TaskCancelled("its event loop cancelled the coroutine"))
                 elif (error := running.exception()) is not None:
-                    graph.fail(task, error)
+                    graph.fail(task, _as_failure(error))
                 else:
                     graph.finish(task, running.result())
 

@@ -149,6 +149,16 @@ async def test_a_failing_call_or_coroutine_fails_its_task(queue):
             await task()
 
 
+async def test_a_host_task_that_meets_a_cancelled_task_is_a_failure(queue):
+    with held(queue):
+        cancelled = queue.marker()
+        cancelled.cancel()
+    task = queue.host_task(cancelled.wait)
+    with pytest.raises(aa.DependencyError, match="was cancelled"):
+        await queue.drain()
+    assert not task.cancelled()
+
+
 async def test_a_plain_function_that_returns_a_coroutine_is_refused(queue):
     with pytest.raises(TypeError, match="returned a coroutine"):
         await queue.host_task(lambda: asyncio.sleep(0))

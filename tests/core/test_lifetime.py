@@ -25,6 +25,15 @@ async def test_arguments_live_until_the_task_ends_and_no_longer(queue, gate):
     assert all(ref() is None for ref in alive)
 
 
+async def test_kept_objects_outlive_the_list_that_they_came_in(queue):
+    things = [Thing()]
+    alive = weakref.ref(things[0])
+    with held(queue):
+        queue.marker(keep=things)
+        things.clear()
+        assert alive() is not None
+
+
 def test_arguments_are_released_although_nobody_waits(queue):
     x = queue.zeros(8)
     alive = weakref.ref(x)
