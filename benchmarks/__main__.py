@@ -16,8 +16,8 @@ import asyncaccel as aa
 
 from .harness import Settings
 
-GROUPS = ["overhead", "loops", "task_bench", "messages", "solver", "startup", "gpu"]
-RATIOS = {"faster": "{:.2f}x faster", "time": "{:.2f}x the time", "share": "{:.0%}"}
+GROUPS = ["overhead", "loops", "task_bench", "messages", "solver", "startup", "gpu_launches", "gpu"]
+RATIOS = {"faster": "{:.4g}x faster", "time": "{:.2f}x the time", "share": "{:.0%}"}
 
 
 def amount(value, unit):
@@ -31,7 +31,11 @@ def amount(value, unit):
 
 def cells(row):
     def ratio(value):
-        return RATIOS[row.kind].format(value) if row.kind in RATIOS else amount(value, row.unit)
+        return (
+            RATIOS[row.kind].format(float(f"{value:.3g}"))
+            if row.kind in RATIOS
+            else amount(value, row.unit)
+        )
 
     verdict = "" if row.target is None else f"{ratio(row.target)}: {'met' if row.met else 'MISSED'}"
     times = amount(row.ours, row.unit), amount(row.theirs, row.unit)

@@ -1,7 +1,6 @@
-"""The CUDA backend beside CuPy and numba-cuda. These rows need a GPU, or at least a driver."""
+"""Kernels and transfers on a GPU, beside CuPy and hand-written CUDA C."""
 
 import asyncio
-import ctypes
 import math
 import time
 
@@ -11,7 +10,7 @@ import asyncaccel as aa
 
 from .harness import Row, check, race
 from .loops import stencil
-from .overhead import axpy, empty
+from .overhead import axpy
 
 SOURCE = """
 extern "C" __global__ void empty() {}
@@ -53,63 +52,6 @@ class Bench:
             self.stream.synchronize()
 
         return run
-
-    async def awaiting(self):
-        count, kernel, stream = self.settings.size(1000, 3), self.raw("empty"), self.stream
-
-        async def ours():
-            for _ in range(count):
-                await self.queue.launch(empty, 1)
-
-        def synchronize():
-            for _ in range(count):
-                kernel((1,), (1,), (), stream=stream)
-                stream.synchronize()
-
-        async def async_done():
-            for _ in range(count):
-                kernel((1,), (1,), (), stream=stream)
-                await numba_stream.async_done()
-
-        from numba import cuda
-
-        numba_stream = cuda.external_stream(stream.ptr)
-        numba_stream.handle = ctypes.c_void_p(stream.ptr)  # what async_done expects in 0.30.4
-        contenders = {"ours": ours, "CuPy, synchronize": synchronize, "async_done": async_done}
-        timings = await race(self.settings, contenders, count)
-        yield timings.row("CUDA: launch and await", "CuPy, synchronize", within=1.3)
-        yield timings.row("CUDA: launch and await", "async_done", faster=3)
-
-    async def launching(self):
-        count, queue, kernel = self.settings.size(300, 3), self.queue, self.raw("axpy")
-        x, y = queue.full(1, 1.0), queue.zeros(1)
-        event = self.cupy.cuda.Event(disable_timing=True)
-        await queue.marker()
-
-        def launch_and_record():
-            kernel((1,), (1,), (1, 2.0, x, y))
-            event.record()
-
-        contenders = {
-            "ours": self.ours(lambda: queue.launch(axpy, 1, 2.0, x, y), count),
-            "CuPy launch and record": self.theirs(launch_and_record, count),
-        }
-        timings = await race(self.settings, contenders, count)
-        yield timings.row("CUDA: pipelined launch", "CuPy launch and record", within=1)
-
-        with queue.record() as graph:
-            for _ in range(100):
-                queue.launch(axpy, 1, 2.0, x, y)
-        self.stream.begin_capture()
-        for _ in range(100):
-            kernel((1,), (1,), (1, 2.0, x, y), stream=self.stream)
-        captured, count = self.stream.end_capture(), self.settings.size(20, 1)
-        contenders = {
-            "ours": self.ours(lambda: queue.replay(graph), count),
-            "a CuPy graph": self.theirs(captured.launch, count),
-        }
-        timings = await race(self.settings, contenders, count)
-        yield timings.row("CUDA: replay of 100 kernels", "a CuPy graph", within=1.1)
 
     async def kernels(self):
         queue, n, count = self.queue, self.settings.size(2**26, 2**10), self.settings.size(20, 1)
@@ -202,11 +144,14 @@ class Bench:
         )
 
 
-async def rows(settings):
-    if len(aa.devices()) == 1:
-        return
-    async with aa.Queue("cuda:0") as queue:
-        bench = Bench(settings, queue)
-        for part in (bench.launching, bench.kernels, bench.transfers, bench.awaiting):
-            async for row in part():
-                yield row
+async def rows_of(settings, kind, *parts):
+    if len(aa.devices()) > 1:
+        async with aa.Queue("cuda:0") as queue:
+            bench = kind(settings, queue)
+            for part in parts:
+                async for row in part(bench):
+                    yield row
+
+
+def rows(settings):
+    return rows_of(settings, Bench, Bench.kernels, Bench.transfers)
