@@ -28,6 +28,7 @@ from .collectives.team import Team
 from .endpoint import Endpoint, Family, Options
 from .point_to_point import PointToPoint, writable
 from .roster import Roster
+from .shortcut import Shortcut
 from .staging import gpu_of
 
 #: Launchers forward output through pipes, and drop what is still in them when a job aborts.
@@ -58,12 +59,13 @@ class Comm(PointToPoint, Collectives):
             self._endpoint = Endpoint(
                 Team(roster, link), roster.here, Family(roster.here, placement())
             )
+        self._shortcut = Shortcut.of(self._endpoint)
         attach_running_loop()
 
     @classmethod
     def _of(cls, endpoint: Endpoint) -> Self:
         comm = cls.__new__(cls)
-        comm._endpoint = endpoint
+        comm._endpoint, comm._shortcut = endpoint, Shortcut.of(endpoint)
         return comm
 
     @property

@@ -169,19 +169,19 @@ class Endpoint:
         #: The task that broke it.
         self.culprit: Task[Any] | None = None
         self._how_it_broke: tuple[str, BaseException | None] = ("", None)
-        self._closing: Task[None] | None = None
-        self._generation = process.generation
+        self.closing: Task[None] | None = None
+        self.generation = process.generation
 
     def submit(self, operation: Operation, arrays: Sequence[Array], options: Options) -> Task[Any]:
         """Submit an operation that touches `arrays`, as `options` say."""
-        if self.culprit or self._closing or self._generation != process.generation:
+        if self.culprit or self.closing or self.generation != process.generation:
             self.check_usable()
         return submit(self.group, operation, arrays, **options)
 
     def check_usable(self) -> None:
-        if self._generation != process.generation:
+        if self.generation != process.generation:
             raise process.inherited("this Comm")
-        if self._closing is not None:
+        if self.closing is not None:
             raise ClosedError(f"the Comm is closed on rank {self.rank}; use another, or a dup()")
         if self.culprit is not None:
             raise self.broken_error()
@@ -221,15 +221,15 @@ class Endpoint:
 
     def close(self, *, report: bool = True) -> Task[None]:
         """Refuse new operations, and free what MPI holds once the pending ones have ended."""
-        if self._generation != process.generation:
+        if self.generation != process.generation:
             self.check_usable()
         with graph.transaction:
-            if self._closing is None:
+            if self.closing is None:
                 if self.culprit is not None:
                     self.abandon("its broken Comm was closed")
                 closing: Task[None] = Task(_Leave(self), self.group, essential=True)
                 graph.submit(closing, (), tuple(self.claims))
-                self._closing = closing
+                self.closing = closing
         return drain(self.group, name="close", report=report)
 
 

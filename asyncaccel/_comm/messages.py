@@ -16,6 +16,7 @@ from .._task.stand_in import stand_in
 from . import staging
 from .endpoint import Endpoint
 from .operation import Communication
+from .transport.direct import Posted
 from .transport.transfer import Status, Transfer
 
 NOTHING_RECEIVED = Status(None, None, 0)
@@ -56,6 +57,13 @@ class _Message(Communication):
             transfer.begin(array)
         else:
             super().start(task)
+
+    def adopt(self, task: Task[Any], request: Any) -> Posted:
+        """Instead of `start`, take over a request that was posted in its turn."""
+        (transfer,) = self._transfers(task)
+        transfer.waiter = task
+        transfer.skip_turn(self.array)
+        return Posted(transfer, request)
 
     def recall(self, task: Task[Any]) -> bool:
         return any(transfer.recall() for transfer in self._transfers(task))

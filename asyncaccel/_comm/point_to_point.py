@@ -20,11 +20,13 @@ from .messages import (
     SendReceive,
     pickled,
 )
+from .shortcut import Shortcut
 from .transport.transfer import ANY, ANY_SOURCE, ANY_TAG, Status, Wildcard
 
 
 class PointToPoint:
     _endpoint: Endpoint
+    _shortcut: Shortcut | None
 
     def send(
         self, array: Array, dest: int | None, tag: int = 0, **options: Unpack[Options]
@@ -36,8 +38,10 @@ class PointToPoint:
         array, endpoint = _message(array), self._endpoint
         if dest is None:
             return endpoint.submit(NoNeighbour("send", None), (array,), options)
-        send = Send(endpoint, array, checked_rank(endpoint, dest, "dest"), self._tag(tag))
-        return endpoint.submit(send, (array,), options)
+        dest, tag, shortcut = checked_rank(endpoint, dest, "dest"), self._tag(tag), self._shortcut
+        if shortcut and not options and (task := shortcut.send(array, dest, tag)):
+            return task
+        return endpoint.submit(Send(endpoint, array, dest, tag), (array,), options)
 
     def recv(
         self,
@@ -56,10 +60,12 @@ class PointToPoint:
         array, endpoint = writable(_message(array)), self._endpoint
         if source is None:
             return endpoint.submit(NoNeighbour("recv", NOTHING_RECEIVED), (array,), options)
+        (source, tag), shortcut = self._pattern(source, tag), self._shortcut
         if timeout is not None:
             _check_timeout(timeout)
-        receive = Receive(endpoint, array, *self._pattern(source, tag), timeout)
-        return endpoint.submit(receive, (array,), options)
+        elif shortcut and not options and (task := shortcut.receive(array, source, tag)):
+            return task
+        return endpoint.submit(Receive(endpoint, array, source, tag, timeout), (array,), options)
 
     def sendrecv(
         self,

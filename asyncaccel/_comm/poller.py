@@ -16,6 +16,8 @@ from .library import mpi
 
 #: How long the end of MPI, or of the interpreter, waits for sends and collectives.
 _GRACE_SECONDS = 1.0
+#: A test moves a collective on by one stage only, so a lone request is tested for this long.
+BURST_SECONDS = 3e-6
 _FINALISED = "MPI has been finalised; await or close communication before MPI.Finalize()"
 
 
@@ -55,7 +57,7 @@ class Poller:
     """Call it with the graph's lock held, which thus serialises all our MPI calls."""
 
     def __init__(self) -> None:
-        self._is_guarding = self._is_finalising = False
+        self._is_guarding = self.is_finalising = False
         self.reset()
 
     def reset(self) -> None:
@@ -75,9 +77,13 @@ class Poller:
         if ended:
             owner.completed(status, None)
         else:
-            self._requests.append(request)
-            self._owners.append(owner)
-            start_polling(self._poll)
+            self.add(request, owner)
+
+    def add(self, request: Any, owner: Owner) -> None:
+        """Like `watch`, for a request that has just been tested."""
+        self._requests.append(request)
+        self._owners.append(owner)
+        start_polling(self._poll)
 
     def add_prober(self, prober: Prober) -> None:
         self._probers[prober] = None
@@ -112,9 +118,11 @@ class Poller:
 
     def _test_the_only_one(self, MPI: Any) -> bool:
         status, failure = (self._statuses or self._grown_statuses(1))[0], None
+        test, deadline = self._requests[0].Test, monotonic() + BURST_SECONDS
         try:
-            if not self._requests[0].Test(status):
-                return False
+            while not test(status):
+                if monotonic() > deadline:
+                    return False
         except MPI.Exception as error:
             failure = error
         self._requests.pop()
@@ -157,7 +165,7 @@ class Poller:
 
     def is_finalised(self) -> bool:
         """MPI's own answer stays false for as long as another thread is inside `MPI_Finalize`."""
-        return self._is_finalising or mpi().Is_finalized()
+        return self.is_finalising or mpi().Is_finalized()
 
     def guard_finalisation(self) -> None:
         """`MPI_Finalize` begins by deleting the attributes of `COMM_SELF`, and so tells us."""
@@ -171,7 +179,7 @@ class Poller:
         self._finish_debts()
         with graph.transaction:
             cancelled = self._cancel_receives()
-            self._is_finalising = True
+            self.is_finalising = True
             self._leak_buffers()
             for owner in cancelled:
                 owner.completed(None, _Unmatched(_FINALISED))

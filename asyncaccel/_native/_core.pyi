@@ -134,6 +134,9 @@ class TaskFields:
 def connect(graph: ModuleType, task_type: type, over: Operation, package_directory: str, /) -> None:
     """Give express.c the objects that it works on. Must come before the first task."""
 
+def finished(group: Group, name: str, value: Any, /) -> Task[Any]:
+    """A task for work that succeeded before anything could observe it. Needs the graph's lock."""
+
 def launch(
     group: Group, lane: Lane, kernel: object, extent: object, args: tuple[Any, ...], /
 ) -> Task[None] | None:

@@ -78,6 +78,7 @@ bool aa_note_origin(TaskFields *);
 /* ---- express.c ---- */
 
 PyObject *aa_connect(PyObject *module, PyObject *args);
+PyObject *aa_finished(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *aa_launch(PyObject *module, PyObject *const *args, Py_ssize_t count);
 void aa_return_to_collector(PyObject *owner);
 bool aa_finish_express(PyObject *owner);

@@ -117,6 +117,19 @@ void aa_return_to_collector(PyObject *owner) {
     if (Py_IS_TYPE(owner, (PyTypeObject *)graph.task_type) && !PyObject_GC_IsTracked(owner)) PyObject_GC_Track(owner);
 }
 
+PyObject *aa_finished(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "wrong arguments for finished");
+    TaskFields *task = count_submission(args[0]) ? aa_new_task((PyTypeObject *)graph.task_type, graph.over, args[0], Py_None) : NULL;
+    if (task) {
+        task->resolved = true;
+        aa_set(&task->state, graph.settled);
+        aa_set(&task->name, args[1]);
+        aa_set(&task->value, args[2]);
+    }
+    return (PyObject *)task;
+}
+
 /* Has the graph look again at the followers that are still held. */
 static bool tell_followers(PyObject *followers) {
     for (Py_ssize_t k = 0; PyList_CheckExact(followers) && k < PyList_Size(followers); k++) {

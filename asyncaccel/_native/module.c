@@ -274,6 +274,7 @@ WITHOUT_ARGUMENTS(reset) {
 
 static PyMethodDef functions[] = {
     {"pack", FASTCALL(aa_pack), NULL},
+    {"finished", FASTCALL(aa_finished), NULL},
     {"launch", FASTCALL(aa_launch), NULL},
     {"connect", aa_connect, METH_VARARGS, NULL},
     {"address", aa_address, METH_O, NULL},

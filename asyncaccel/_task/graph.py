@@ -126,6 +126,13 @@ def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any]
     _ready.append(task)
 
 
+def submit_started(task: Task[Any]) -> None:
+    """Add a task that follows nothing, and whose work the caller has begun."""
+    submit(task, (), ())
+    _ready.pop()
+    task._state = STARTED
+
+
 def announce(task: Task[Any]) -> None:
     """Tell passive observers of a task that the short cut has just issued."""
     global _submissions

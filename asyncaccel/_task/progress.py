@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 #: How long a waiter spins before it sleeps.
 SPIN_SECONDS = 50e-6
+#: A yield that takes longer has lent the core, perhaps to the peer. Within a limit, that time does
+#: not count as spinning.
+_BARE_YIELD_SECONDS = 4e-6
+_LONGEST_LOAN = 200e-6
 #: Pollers are called without pause for this long after their last news, and then at intervals.
 #: Event loops cannot time less than a millisecond.
 _EAGER_SECONDS = 0.02
@@ -101,12 +105,16 @@ def pause_between_polls() -> None:
 
 def spin_on(task: Task[Any], deadline: float) -> bool:
     """Make progress until the task is resolved or `deadline` has passed; say whether it is."""
+    latest = deadline + _LONGEST_LOAN
     while True:
         if _pollers:
             progress()
             if task._resolved:
                 return True
+            before = monotonic()
             _native.give_way()
+            if (lent := monotonic() - before) > _BARE_YIELD_SECONDS:
+                deadline = min(deadline + lent, latest)
             again = True
         else:
             again = _native.spin(task._job)

@@ -20,8 +20,6 @@ Flat: TypeAlias = NDArray[Any]
 
 #: Up to this size every process folds all the data, which saves a second phase.
 _FOLD_EVERYWHERE_BYTES = 1 << 16
-#: Limbs are 71 times the size of their numbers, so only this many are expanded at a time.
-_EXACT_CHUNK = 1 << 14
 #: Rounding one exact sum takes as long as copying this many bytes.
 _ROUNDING_COST = 1 << 14
 
@@ -131,8 +129,8 @@ def sum_exactly(
     """Run the reduction `add(arrays, rule, results)` on exact limbs, and round each sum once."""
     real = np.empty(0, arrays[0].dtype).real.dtype
     arrays, results = ([array.view(real) for array in each] for each in (arrays, results))
-    for start in range(0, arrays[0].size, _EXACT_CHUNK):
-        chunk = slice(start, start + _EXACT_CHUNK)
+    for start in range(0, arrays[0].size, exact.CHUNK):
+        chunk = slice(start, start + exact.CHUNK)
         cost = arrays[0][chunk].size * _ROUNDING_COST
         limbs: list[Flat] = yield from compute(
             cost, list, map(_limbs_of, [a[chunk] for a in arrays])

@@ -149,6 +149,27 @@ class Link:
             request = getattr(self.comm, call)((own[part], datatype), target, mpi_op, *root)
             yield from completion(request, own, result)
 
+    def post_allreduce(
+        self, x: NDArray[Any], out: Array | None, op: Op
+    ) -> tuple[Any, NDArray[Any], NDArray[Any]] | None:
+        """The request and its two buffers; None unless one call on these arrays will do."""
+        native, flags = self.native.get((op, x.dtype)), x.flags
+        if not (native and flags.c_contiguous and 0 < x.nbytes <= library.MAX_COUNT):
+            return None
+        if out is None:
+            out = np.empty(x.shape, x.dtype)
+        elif not (isinstance(out, np.ndarray) and (out_flags := out.flags).c_contiguous):
+            return None
+        elif out is x or (
+            not (flags.owndata and out_flags.owndata) and np.may_share_memory(x, out)
+        ):
+            # Not MPI_IN_PLACE, which every rank would have to choose.
+            if x.nbytes > staging.INLINE_BYTES:
+                return None
+            x = x.copy()
+        datatype, mpi_op = native
+        return self.comm.Iallreduce((x, datatype), (out, datatype), mpi_op), x, out
+
     def duplicate(self) -> Steps[Any]:
         comm, request = self.comm.Idup()
         yield from completion(request, comm)

@@ -14,18 +14,21 @@ from ..._task import Task
 from ..endpoint import Endpoint, Options
 from ..messages import pickled
 from ..point_to_point import checked_rank, writable
+from ..shortcut import Shortcut
 from .base import ArrayCollective, Barrier, check_out
 from .moves import AllToAll, Broadcast, Gather, Scatter, UnevenAllToAll, UnevenGather
 from .objects import BroadcastObject, GatherObjects, ScatterObjects
 from .reductions import AllReduce, FindMinMaxSum, MinMaxSum, Reduce, Scan, reduced_dtype
 
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+_PLAIN_DTYPES = frozenset(map(np.dtype, "ilfdFD"))
 
 
 class Collectives:
     """`x` is a scalar or an array, and the result is on the same side. `out` may be `x`."""
 
     _endpoint: Endpoint
+    _shortcut: Shortcut | None
 
     def barrier(self, **options: Unpack[Options]) -> Task[None]:
         """Ends once it has started on every rank."""
@@ -54,7 +57,9 @@ class Collectives:
     ) -> Task[Any]:
         """Combine all ranks' `x` element by element, and give every rank the result."""
         x, scalar, out = _reduction_arguments(x, op, out)
-        endpoint = self._endpoint
+        endpoint, shortcut = self._endpoint, self._shortcut
+        if shortcut and not options and (task := shortcut.allreduce(x, scalar, out, op)):
+            return task
         return endpoint.submit(
             AllReduce(endpoint, "allreduce", x, scalar, out, op), (x, out), options
         )
@@ -278,6 +283,10 @@ def _out(out: Any) -> Array | None:
 
 
 def _reduction_arguments(x: Any, op: Op, out: Any) -> tuple[Array, type | None, Array | None]:
+    if op is SUM and type(x) is type(out) is np.ndarray:  # the commonest call, checked in brief
+        is_alike = x.dtype is out.dtype and x.shape == out.shape
+        if is_alike and x.dtype in _PLAIN_DTYPES and out.flags.writeable:
+            return x, None, out
     array, scalar = _operand(x)
     dtype = array.dtype
     if not isinstance(op, Op):

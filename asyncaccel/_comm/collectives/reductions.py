@@ -10,7 +10,7 @@ import numpy as np
 from ..._backend import Array
 from ..._kernel import EXACT_SUM, SUM, Op, exact
 from ..._task import Operation, Steps, Task, graph, step
-from .. import library, staging
+from .. import staging
 from ..endpoint import Endpoint
 from ..poller import poller
 from .base import ArrayCollective, Collective, Part, as_scalar
@@ -86,50 +86,47 @@ class Reduce(ArrayCollective):
 class AllReduce(Reduce):
     def start(self, task: Task[Any]) -> None:
         """Skips the meeting if that would come down to one MPI call on the caller's arrays."""
-        x, out, team = self.x, self.out, self.endpoint.team
-        link, seat = team.link, self.endpoint.claims[task][0]
-        assert isinstance(seat, Seat)
+        endpoint, posted = self.endpoint, None
+        link, seat = endpoint.team.link, self._seat(task)
         if (
-            link is None
-            or not isinstance(x, np.ndarray)
-            or not (native := link.native.get((self.op, x.dtype)))
-            or not (0 < x.nbytes <= library.MAX_COUNT and x.flags.c_contiguous)
-            or not (out is None or staging.is_passable(out, False))
-            or not team.is_free_for(seat)
-            or poller.is_finalised()
+            link is not None
+            and isinstance(self.x, np.ndarray)
+            and endpoint.team.is_free_for(seat.number)
+            and not (endpoint.culprit or poller.is_finalised())
         ):
-            super().start(task)
-            return
-        if out is None:
-            out = np.empty(x.shape, x.dtype)
-        elif out is x or np.may_share_memory(x, out):
-            # Not MPI_IN_PLACE, which every rank would have to choose.
-            if x.nbytes > staging.INLINE_BYTES:
-                super().start(task)
+            try:
+                posted = link.post_allreduce(self.x, self.out, self.op)
+            except Exception as error:
+                seat.part, seat.waiter = (), task
+                seat.completed(None, error)
+                endpoint.team.pass_turn()
                 return
-            x = x.copy()
-        datatype, mpi_op = native
-        seat.part, seat.waiter = (x, out), task
-        try:
-            request = link.comm.Iallreduce((x, datatype), (out, datatype), mpi_op)
-        except Exception as error:
-            seat.completed(None, error)
+        if posted is None:
+            super().start(task)
         else:
-            poller.watch(request, _LoneCall(seat, out, self.scalar if self.out is None else None))
-        team.pass_turn()
+            poller.watch(posted[0], self.adopt(task, *posted))
+
+    def adopt(self, task: Task[Any], request: Any, source: Array, result: Array) -> _LoneCall:
+        """Take over a request that was posted in its turn."""
+        seat = self._seat(task)
+        seat.part, seat.waiter = (source, result), task
+        self.endpoint.team.pass_turn()
+        return _LoneCall(seat, result, self.scalar if self.out is None else None)
+
+    def _seat(self, task: Task[Any]) -> Seat:
+        return self.endpoint.claims[task][0]  # type: ignore[return-value]
 
 
-class _LoneCall(NamedTuple):
-    seat: Seat
-    result: Array
-    scalar: type | None
+class _LoneCall:
+    __slots__ = ("result", "scalar", "seat")
 
-    @property
-    def is_receive(self) -> bool:
-        return False
+    is_receive = False
+
+    def __init__(self, seat: Seat, result: Array, scalar: type | None) -> None:
+        self.seat, self.result, self.scalar = seat, result, scalar
 
     def completed(self, status: Any, error: Exception | None) -> None:
-        seat, result, scalar = self
+        seat, result, scalar = self.seat, self.result, self.scalar
         seat.value = result if scalar is None else as_scalar(result, scalar)
         seat.completed(status, error)
 

@@ -113,12 +113,12 @@ class Team(Routes):
         self._seats.setdefault(seat.number, {})[seat.endpoint.rank] = seat
         self._meet_if_complete()
 
-    def is_free_for(self, seat: Seat) -> bool:
-        """Whether the seat's rank may make its collective's only MPI call now, with no meeting."""
+    def is_free_for(self, number: int) -> bool:
+        """Whether a collective's only MPI call may be made now, with no meeting."""
         return (
-            seat.number == self.current
+            number == self.current
             and len(self.roster.local) == 1
-            and not (self._is_meeting or self.is_checked or self._failure or seat.endpoint.culprit)
+            and not (self._is_meeting or self.is_checked or self._failure)
         )
 
     def pass_turn(self) -> None:

@@ -180,7 +180,7 @@ class Halo:
         if len(route.target):
             checks.check_writable(targets)
         arrays = sources if targets is sources else sources + targets
-        key = (route, len(sources), *map(_form, arrays))
+        key = (route, len(sources), *map(_layout_key, arrays))
         packing = self._packings.get(key)
         if packing is None:
             checks.check_fit(route, sources, targets)
@@ -275,7 +275,7 @@ class Halo:
         return f"<Halo on rank {rank}: {state}>"
 
 
-def _form(array: Array) -> tuple[Any, ...]:
+def _layout_key(array: Array) -> tuple[Any, ...]:
     gpu = None if isinstance(array, np.ndarray) else array.data.device_id
     return array.shape, array.strides, array.dtype, gpu
 

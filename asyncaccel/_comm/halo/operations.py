@@ -20,8 +20,6 @@ from ..transport.transfer import Transfer
 from .packing import Buffers, Packing
 from .plan import Route
 
-#: Limbs are 71 times the size of their numbers, so only this many are expanded at a time.
-_EXACT_CHUNK = 1 << 14
 #: Picking, combining and putting back takes this many times as long as a plain copy.
 _COMBINING_COST = 8
 
@@ -138,7 +136,7 @@ def _merge_exactly(route: Route, totals: NDArray[Any], terms: NDArray[Any]) -> N
         _merge_exactly(route, totals.real, terms.real)
         _merge_exactly(route, totals.imag, terms.imag)
         return
-    count = max(1, _EXACT_CHUNK // max(1, totals[0].size))
+    count = max(1, exact.CHUNK // max(1, totals[0].size))
     for start in range(0, len(totals), count):
         limbs = exact.to_limbs(totals[start : start + count])
         for rows, places in route.merges:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._backend.checks import checked_int
 from .blocks import Block, checked_split
 from .building import Say, Talk
 from .plan import NO_ROWS, Plan, Rows, Side
@@ -18,7 +18,7 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
 def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk[Plan]:
-    n_owned = _count(n_owned)
+    n_owned = _checked_n_owned(n_owned)
     ghost_ids = _ids(ghost_ids, "ghost_ids")
     if owned_ids is not None and len(owned_ids := _ids(owned_ids, "owned_ids")) != n_owned:
         raise ValueError(
@@ -41,7 +41,7 @@ def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk
         owners = np.searchsorted(starts, ghost_ids, "right") - 1
         rows = ghost_ids - starts[owners]
 
-    by_owner = _group(owners)
+    by_owner = _places_by_rank(owners)
     _, wanted = yield Say(letters={owner: rows[places] for owner, places in by_owner.items()})
     ghosts = Side({owner: n_owned + places for owner, places in by_owner.items()})
     return Plan(Side(wanted), ghosts, (n_owned + len(ghost_ids),), n_owned=n_owned)
@@ -49,7 +49,7 @@ def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk
 
 def _look_up(ranks: int, owned_ids: Rows, ghost_ids: Rows) -> Talk[tuple[Rows, Rows]]:
     """Each ghost's owner and its row there, from a directory that is spread over the ranks."""
-    entries, questions = (_group(_keeper(ids, ranks)) for ids in (owned_ids, ghost_ids))
+    entries, questions = (_places_by_rank(_keeper(ids, ranks)) for ids in (owned_ids, ghost_ids))
     _, filed = yield Say(letters={at: (owned_ids[rows], rows) for at, rows in entries.items()})
     ids, owners, rows = _directory(filed)
 
@@ -89,7 +89,7 @@ def _directory(filed: dict[int, tuple[Rows, Rows]]) -> tuple[Rows, Rows, Rows]:
     return ids, owners, rows
 
 
-def _group(ranks: NDArray[Any]) -> dict[int, Rows]:
+def _places_by_rank(ranks: NDArray[Any]) -> dict[int, Rows]:
     """The places at which each rank appears."""
     order = np.argsort(ranks, kind="stable")
     present, firsts = np.unique(ranks[order], return_index=True)
@@ -134,11 +134,8 @@ def grid(rank: int, ranks: int, *arguments: Any) -> Talk[tuple[Plan, Block]]:
     return block.plan(), block
 
 
-def _count(n_owned: Any) -> int:
-    try:
-        count = operator.index(n_owned)
-    except TypeError:
-        raise TypeError(f"n_owned must be an int, not {n_owned!r}") from None
+def _checked_n_owned(n_owned: Any) -> int:
+    count = checked_int(n_owned, "n_owned")
     if count < 0:
         raise ValueError(f"n_owned is {count}; a rank that owns nothing passes 0")
     return count

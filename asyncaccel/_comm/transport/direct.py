@@ -37,7 +37,6 @@ class Posted:
         self.transfer, self.request, self.envelope = transfer, request, envelope
         self.is_cancelling = False
         transfer.request = self
-        poller.watch(request, self)
 
     @property
     def is_receive(self) -> bool:
@@ -76,6 +75,10 @@ class Posted:
         return False
 
 
+def watch(transfer: Transfer, request: Any, envelope: tuple[int, int] | None = None) -> None:
+    poller.watch(request, Posted(transfer, request, envelope))
+
+
 def receive_probed(transfer: Transfer, message: Any, source: int, tag: int, size: int) -> None:
     """Receive a message that a matched probe has taken."""
     try:
@@ -84,7 +87,7 @@ def receive_probed(transfer: Transfer, message: Any, source: int, tag: int, size
         if size > transfer.array.nbytes:
             transfer.truncated(size)
             transfer.array = np.empty(size, BYTE)  # or the sender might wait for ever
-        Posted(transfer, post_bytes(message.Irecv, transfer.array), (source, tag))
+        watch(transfer, post_bytes(message.Irecv, transfer.array), (source, tag))
     except Exception as error:
         if not transfer.ended:
             transfer.end(error=error)
@@ -101,33 +104,33 @@ class Direct(Transport):
         self.takes_device = library.is_cuda_aware()
         self.max_tag = tag_bound()
         # Open MPI (5.0) writes all of a message that is too long, past the end of the buffer.
-        self._always_probes = self._mpi.get_vendor()[0] == "Open MPI"
+        self.always_probes = self._mpi.get_vendor()[0] == "Open MPI"
         self._status = self._mpi.Status()
         #: Receives that must see their message first, and those that may not overtake them.
-        self._probing: list[Transfer] = []
+        self.probing: list[Transfer] = []
 
     def send(self, transfer: Transfer) -> None:
         if poller.is_finalised():
             raise finalised_error()
-        Posted(transfer, post_bytes(self._comm.Isend, transfer.array, transfer.peer, transfer.tag))
+        watch(transfer, post_bytes(self._comm.Isend, transfer.array, transfer.peer, transfer.tag))
 
     def receive(self, transfer: Transfer) -> None:
         if poller.is_finalised():
             raise finalised_error()
-        must_probe = self._always_probes or transfer.array is None
-        if not must_probe and not (self._probing and self._has_rival(transfer)):
+        must_probe = self.always_probes or transfer.array is None
+        if not must_probe and not (self.probing and self._has_rival(transfer)):
             source, tag = self._pattern(transfer)
-            Posted(transfer, post_bytes(self._comm.Irecv, transfer.array, source, tag))
-        elif not self._probing and (message := self._improbe(transfer)):
+            watch(transfer, post_bytes(self._comm.Irecv, transfer.array, source, tag))
+        elif not self.probing and (message := self._improbe(transfer)):
             self._receive_probed(transfer, message)
         else:
-            self._probing.append(transfer)
+            self.probing.append(transfer)
             poller.add_prober(self)
 
     def cancel(self, transfer: Transfer) -> bool:
         if transfer.request is not None:
             return bool(transfer.request.cancel())
-        if transfer not in self._probing:
+        if transfer not in self.probing:
             return False
         self._stop_probing(transfer)
         return True
@@ -140,12 +143,12 @@ class Direct(Transport):
         return any(
             (transfer.peer == ANY or other.peer in (transfer.peer, ANY))
             and (transfer.tag == ANY or other.tag in (transfer.tag, ANY))
-            for other in self._probing
+            for other in self.probing
         )
 
     def _stop_probing(self, transfer: Transfer) -> None:
-        self._probing.remove(transfer)
-        if not self._probing:
+        self.probing.remove(transfer)
+        if not self.probing:
             poller.remove_prober(self)
 
     def _improbe(self, transfer: Transfer) -> Any:
@@ -156,15 +159,15 @@ class Direct(Transport):
         receive_probed(transfer, message, status.Get_source(), status.Get_tag(), size_of(status))
 
     def probe(self) -> bool:
-        if len(self._probing) == 1:
-            transfer = self._probing[0]
+        if len(self.probing) == 1:
+            transfer = self.probing[0]
             if message := self._improbe(transfer):
                 self._stop_probing(transfer)
                 self._receive_probed(transfer, message)
             return bool(message)
         found = False
         if self._comm.Iprobe():
-            for pattern in dict.fromkeys(map(self._pattern, self._probing)):
+            for pattern in dict.fromkeys(map(self._pattern, self.probing)):
                 while self._take_one(pattern):
                     found = True
         return found
@@ -174,7 +177,7 @@ class Direct(Transport):
         status = self._status
         while self._comm.Iprobe(*pattern, status):
             source, tag = status.Get_source(), status.Get_tag()
-            first = next((each for each in self._probing if each.matches(source, tag)), None)
+            first = next((each for each in self.probing if each.matches(source, tag)), None)
             if first is None:
                 break
             if self._pattern(first) != pattern:
@@ -186,6 +189,6 @@ class Direct(Transport):
         return False
 
     def fail(self, error: Exception) -> None:
-        probing, self._probing = self._probing, []
+        probing, self.probing = self.probing, []
         for transfer in probing:
             transfer.end(error=own_copy(error))

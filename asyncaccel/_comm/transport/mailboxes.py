@@ -13,7 +13,7 @@ from ..endpoint import own_copy
 from ..library import mpi, post_bytes
 from ..poller import finalised_error, poller
 from ..roster import Roster
-from .direct import Posted, receive_probed, size_of, tag_bound
+from .direct import receive_probed, size_of, tag_bound, watch
 from .transfer import Transfer, Transport
 
 
@@ -56,7 +56,7 @@ class Mailboxes(Transport):
             raise finalised_error()
         slots = roster.most_slots
         tag = (transfer.tag * slots + roster.slot_of(source)) * slots + roster.slot_of(dest)
-        Posted(transfer, post_bytes(self._comm.Isend, transfer.array, roster.process_of[dest], tag))
+        watch(transfer, post_bytes(self._comm.Isend, transfer.array, roster.process_of[dest], tag))
 
     def receive(self, transfer: Transfer) -> None:
         letters = self._letters[transfer.endpoint.rank]

@@ -111,6 +111,11 @@ class Transfer(Claim):
         except Exception as error:
             self.end(error=error)
 
+    def skip_turn(self, array: Array) -> None:
+        """Instead of `begin`, for one that had nothing to follow and has been posted already."""
+        self.array, self.state = array, _POSTED
+        del self.turns.last[self.turns.key_of(self)]
+
     def matches(self, source: int, tag: int) -> bool:
         return self.peer in (source, ANY) and self.tag in (tag, ANY)
 
@@ -190,13 +195,13 @@ class Turns:
         #: Messages with different tags are independent. Not so if the peer may use `ANY_TAG`.
         self._by_tag = by_tag
         #: For each peer and tag, the latest transfer that has not had its turn.
-        self._last: dict[tuple[int, int], Transfer] = {}
+        self.last: dict[tuple[int, int], Transfer] = {}
 
     def key_of(self, transfer: Transfer) -> tuple[int, int]:
         return transfer.peer, transfer.tag if self._by_tag else 0
 
     def enter(self, transfer: Transfer) -> None:
-        last = self._last
+        last = self.last
         peer, tag = key = self.key_of(transfer)
         if last:
             if ANY in key:
@@ -211,7 +216,7 @@ class Turns:
 
     def swap_pending(self, last: dict[tuple[int, int], Transfer]) -> Any:
         """Order new transfers behind `last` instead, and give what to swap back afterwards."""
-        last, self._last = self._last, last
+        last, self.last = self.last, last
         return last
 
     def advance(self, first: Transfer) -> None:
@@ -219,8 +224,8 @@ class Turns:
         due = [first]
         for transfer in due:
             key = self.key_of(transfer)
-            if self._last.get(key) is transfer:
-                del self._last[key]
+            if self.last.get(key) is transfer:
+                del self.last[key]
             if transfer.state == _READY:
                 transfer.post()
             followers, transfer.followers = transfer.followers, ()

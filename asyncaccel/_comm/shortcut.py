@@ -1,0 +1,157 @@
+"""A short cut for small messages and sums on host arrays, submitted without options.
+
+Their request is posted at once and tested for a moment. If it succeeds, the task is born finished
+and the graph never hears of it. If not, the usual operation takes the request over. Each method
+gives `None`, having changed nothing, for a call that must go the long way.
+"""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._backend import Array
+from .._kernel import Op
+from .._native import finished
+from .._task import Task, graph, process
+from .collectives.base import as_scalar
+from .collectives.reductions import AllReduce
+from .library import mpi
+from .messages import Receive, Send
+from .poller import BURST_SECONDS, poller
+from .staging import INLINE_BYTES
+from .transport.direct import Direct
+from .transport.transfer import ANY, Status
+
+if TYPE_CHECKING:
+    from .collectives.link import Link
+    from .endpoint import Endpoint
+
+#: How long a call may test its request: about what it costs to track the request instead.
+_PATIENCE_SECONDS = 10e-6
+#: After so many waits in vain in a row, only every so-manyth call is patient.
+_MISSES_ALLOWED, _RETRY_INTERVAL = 3, 16
+
+
+class Shortcut:
+    def __init__(self, endpoint: Endpoint, link: Link, transport: Direct) -> None:
+        self._endpoint, self._link, self._transport = endpoint, link, transport
+        self._byte, self._status = mpi().BYTE, mpi().Status()
+        self._misses = 0
+        self._error: Exception | None = None
+
+    @classmethod
+    def of(cls, endpoint: Endpoint) -> Shortcut | None:
+        link, transport = endpoint.team.link, endpoint.team.transport
+        return cls(endpoint, link, transport) if link and isinstance(transport, Direct) else None
+
+    def send(self, array: Array, dest: int, tag: int) -> Task[None] | None:
+        endpoint = self._endpoint
+        with graph.lock:
+            if endpoint.route.sends.last or not self._takes(array):
+                return None
+            try:
+                request = self._link.comm.Isend((array, self._byte), dest, tag)
+            except Exception:
+                return None  # the long way fails in the same way, and reports it
+            if endpoint.claims:  # waiting in the receive before it would only hold this up
+                self._misses = _MISSES_ALLOWED
+            if self._succeeds(request):
+                return finished(endpoint.group, "send", None)
+            task = self._hand_over(Send(endpoint, array, dest, tag), request)
+        graph.flush()
+        return task
+
+    def receive(self, array: Array, source: int, tag: int) -> Task[Status] | None:
+        endpoint, transport = self._endpoint, self._transport
+        if source == ANY or tag == ANY or transport.always_probes:
+            return None
+        with graph.lock:
+            if endpoint.route.receives.last or transport.probing or not self._takes(array):
+                return None
+            try:
+                request = self._link.comm.Irecv((array, self._byte), source, tag)
+            except Exception:
+                return None
+            if self._succeeds(request):
+                count, rest = divmod(self._status.Get_count(), array.itemsize)
+                if not rest:
+                    status = tuple.__new__(Status, (source, tag, count))  # skips a call in Python
+                    return finished(endpoint.group, "recv", status)
+            task = self._hand_over(Receive(endpoint, array, source, tag), request)
+        graph.flush()
+        return task
+
+    def allreduce(
+        self, x: Array, scalar: type | None, out: Array | None, op: Op
+    ) -> Task[Any] | None:
+        endpoint = self._endpoint
+        team = endpoint.team
+        with graph.lock:
+            if not (self._takes(x) and team.is_free_for(endpoint.collectives_submitted)):
+                return None
+            try:
+                posted = self._link.post_allreduce(x, out, op)
+            except Exception:
+                return None
+            if posted is None:
+                return None
+            request, source, result = posted
+            if self._succeeds(request, BURST_SECONDS):
+                endpoint.collectives_submitted += 1
+                team.current += 1  # nothing can be waiting for the next turn
+                if out is None and scalar is not None:
+                    result = as_scalar(result, scalar)
+                return finished(endpoint.group, "allreduce", result)
+            operation = AllReduce(endpoint, "allreduce", x, scalar, out, op)
+            task = self._hand_over(operation, request, source, result)
+        graph.flush()
+        return task
+
+    def _takes(self, array: Array) -> bool:
+        endpoint = self._endpoint
+        return (
+            type(array) is np.ndarray
+            and 0 < array.nbytes <= INLINE_BYTES
+            and array.flags.c_contiguous
+            and endpoint.generation == process.generation
+            and not (endpoint.culprit or endpoint.closing or poller.is_finalising)
+            # While `on_busy` is set, the lock may not be keeping Ctrl-C out.
+            and not (graph.observers or graph.on_busy or graph.closed)
+        )
+
+    def _succeeds(self, request: Any, least_seconds: float = 0.0) -> bool:
+        """Test for a moment. An error is kept for `_hand_over`, as MPI reports it only once."""
+        status = self._status
+        try:
+            if request.Test(status):
+                return True
+            if self._endpoint.claims:  # the caller overlaps operations, and has more to submit
+                return False
+            misses = self._misses
+            is_patient = misses < _MISSES_ALLOWED or not misses % _RETRY_INTERVAL
+            deadline = monotonic() + (_PATIENCE_SECONDS if is_patient else least_seconds)
+            while monotonic() < deadline:
+                if request.Test(status):
+                    self._misses = 0
+                    return True
+            self._misses = misses + 1
+        except mpi().Exception as error:
+            self._error = error
+        return False
+
+    def _hand_over(
+        self, operation: Send | Receive | AllReduce, request: Any, *buffers: Array
+    ) -> Task[Any]:
+        error, self._error = self._error, None
+        task: Task[Any] = Task(operation, self._endpoint.group)
+        graph.submit_started(task)
+        owner = operation.adopt(task, request, *buffers)
+        if request and error is None:
+            poller.add(request, owner)
+        else:
+            owner.completed(self._status, error)
+        graph.advance_ready()
+        return task
