@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,13 +13,10 @@ from numpy.typing import DTypeLike, NDArray
 from .._kernel import Kernel, Op
 from .._task import Lane, Operation, Task
 from .arrays import Array
+from .checks import Shape, checked_dtype, checked_shape, clamped_priority
 from .spread import Spread
 from .stretch import Member, Stretch
 
-Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
-
-_PRIORITY_LIMIT = 2**31 - 1
-MAX_ITEM_BYTES = 1 << 16
 #: What CUDA aligns allocations, and the rows of pitched ones, to.
 PITCH_BYTES = 512
 
@@ -45,7 +41,7 @@ class DeviceLane(Lane):
         self.device = backend.device
         #: That of its queue. Lanes without one may serve any rank.
         self.rank: int | None = None
-        self.priority = max(-_PRIORITY_LIMIT, min(_PRIORITY_LIMIT, priority))
+        self.priority = clamped_priority(priority)
 
     @property
     def native(self) -> Any:
@@ -274,23 +270,3 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self}: {self.name}>"
-
-
-def checked_shape(shape: Shape) -> tuple[int, ...]:
-    try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-    except TypeError:
-        raise TypeError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
-    if any(length < 0 for length in lengths):
-        raise ValueError(f"shape {lengths} has a negative length")
-    return lengths
-
-
-def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    checked = np.dtype(dtype)
-    if checked.hasobject or checked.subdtype or not 0 < checked.itemsize <= MAX_ITEM_BYTES:
-        raise TypeError(
-            f"a device cannot hold dtype {checked}; use a numeric, bool or structured dtype "
-            f"of 1 to {MAX_ITEM_BYTES} bytes, without Python objects"
-        )
-    return checked

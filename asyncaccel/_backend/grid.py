@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, TypeAlias
 
+from .._kernel.cuda import MAX_BLOCK
+
 Dim3: TypeAlias = tuple[int, int, int]
 
 _DEFAULT_BLOCK = 256
-_MAX_BLOCK = 1024
-_MAX_THREADS = (1024, 1024, 64)
-_MAX_BLOCKS = (2**31 - 1, 65535, 65535)
+_MAX_THREADS_BY_AXIS = (1024, 1024, 64)
+_MAX_BLOCKS_BY_AXIS = (2**31 - 1, 65535, 65535)
 
 
 @dataclass(frozen=True, init=False)
@@ -26,10 +27,10 @@ class Grid:
     threads: Dim3
 
     def __init__(self, blocks: int | tuple[int, ...], threads: int | tuple[int, ...]) -> None:
-        object.__setattr__(self, "blocks", _dim3(blocks, "blocks", 0, _MAX_BLOCKS))
-        object.__setattr__(self, "threads", _dim3(threads, "threads", 1, _MAX_THREADS))
-        if prod(self.threads) > _MAX_BLOCK:
-            raise ValueError(f"a block has at most {_MAX_BLOCK} threads, and {threads} is more")
+        object.__setattr__(self, "blocks", _dim3(blocks, "blocks", 0, _MAX_BLOCKS_BY_AXIS))
+        object.__setattr__(self, "threads", _dim3(threads, "threads", 1, _MAX_THREADS_BY_AXIS))
+        if prod(self.threads) > MAX_BLOCK:
+            raise ValueError(f"a block has at most {MAX_BLOCK} threads, and {threads} is more")
 
 
 def _dim3(sizes: Any, what: str, least: int, most: Dim3) -> Dim3:

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import dis
-import operator
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
 from .. import _native
-from .._kernel import SUM, Kernel
+from .._kernel import Kernel
 from .._kernel.access import Access
 from .._kernel.cuda import MAX_BLOCK
 from .._kernel.extents import LIMIT, Irregular, regular
 from .._kernel.frozen import rebuild_tuple
 from .._kernel.recipe import Ops, Outcome, Recipe, listed
 from .._kernel.signature import READ_ONLY, parse, unsupported_dtype
-from .._task import Operation, Preparation, Procedure, Steps, Task, arrays_in
+from .._task import Operation, Preparation
 from .._task.declared import Declared, operands_in, split_operands
-from .._task.errors import CompileError
 from .arrays import as_array, is_array
+from .checks import checked_int
 
 pack_address = struct.Struct("Q").pack
 _pack_line = struct.Struct("2q").pack
@@ -84,7 +81,7 @@ class KernelWork(Operation):
         """Check the call, and start compiling unless that is done.
 
         Gives the words of `out`, the extent and the arguments, and the number of indices.
-        An irregular extent has no words yet: the subclass must set `_plan`.
+        An irregular extent has no words yet: the subclass must call `prepare_plan`.
         """
         if type(extent) is int and 0 <= extent < LIMIT:
             leading, extent_words, count = _LINE, _pack_line(0, extent), extent
@@ -166,52 +163,6 @@ class KernelWork(Operation):
         return reads, writes if self._out is None else [*writes, self._out[1]]
 
 
-class WarmUp(Procedure):
-    """Compiles a kernel by making launches of it, which are never started.
-
-    Without an extent it tries the likely kinds of index in turn.
-    """
-
-    def __init__(
-        self,
-        make: Callable[[Any, Ops | None, Any], KernelWork],
-        kernel: Kernel,
-        args: tuple[Any, ...],
-        extent: Any,
-        op: Ops | None,
-        out: Any,
-    ) -> None:
-        _check_kernel(kernel)
-        if op is None and (out is not None or _returns_a_value(kernel)):
-            op = SUM
-        self._name = kernel.name
-        first, *self._other_extents = _likely_extents(args) if extent is None else [extent]
-        self._first = make(first, op, out)
-        self._make = lambda extent: make(extent, op, out)
-
-    @property
-    def label(self) -> str:
-        return f"compile {self._name}"
-
-    def steps(self, task: Task[Any]) -> Steps[None]:
-        failures: list[CompileError] = []
-        for work in self._attempts():
-            for prerequisite in work.prerequisites:  # noqa: UP028  # A tuple cannot be sent to.
-                yield prerequisite
-            try:
-                work.ready_code()
-            except CompileError as failure:
-                failures.append(failure)
-            else:
-                return
-        # The wrong kind of index fails at its first use, so the right kind gets furthest.
-        raise max(failures, key=lambda failure: vars(failure).get("kernel_line", 0))
-
-    def _attempts(self) -> Iterator[KernelWork]:
-        yield self._first
-        yield from map(self._make, self._other_extents)
-
-
 def checked_block(block: Any) -> int:
     """The threads of a block. An `@aa.kernel` has no use for their shape."""
     sides = [_positive(side, "block") for side in (block if isinstance(block, tuple) else (block,))]
@@ -232,10 +183,7 @@ def refuse_shared_bytes(shared_bytes: int) -> None:
 
 
 def _positive(value: Any, name: str) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int, not {value!r}") from None
+    number = checked_int(value, name)
     if number < 1:
         raise ValueError(f"{name} must be at least 1, not {number}; leave it out for the default")
     return number
@@ -282,7 +230,7 @@ def _converted(value: Any) -> Any:
     return value
 
 
-def _check_kernel(kernel: object) -> None:
+def check_kernel(kernel: object) -> None:
     if not isinstance(kernel, Kernel):
         raise TypeError(
             f"{kernel!r} is not an @aa.kernel; decorate a Python function with that. "
@@ -291,7 +239,7 @@ def _check_kernel(kernel: object) -> None:
 
 
 def _start_compiling(target: Target, kernel: Kernel, key: Any, out: Any) -> Preparation[Any]:
-    _check_kernel(kernel)
+    check_kernel(kernel)
     _, leading, signature, ops = key
     recipe = Recipe(kernel.py_func, signature, ops)
     if out is not None:
@@ -310,19 +258,3 @@ def _check_out(out: Any, size: int, ops: Ops) -> None:
             f"out= has {size} elements, and op= has {len(listed(ops))}; "
             "pass a view with one element for each value that the kernel returns"
         )
-
-
-def _returns_a_value(kernel: Kernel) -> bool:
-    for before, step in pairwise(dis.get_instructions(kernel.py_func)):
-        if step.opname == "RETURN_CONST" and step.argval is not None:
-            return True
-        is_none = before.opname == "LOAD_CONST" and before.argval is None
-        if step.opname == "RETURN_VALUE" and not is_none:
-            return True
-    return False
-
-
-def _likely_extents(args: tuple[Any, ...]) -> list[Any]:
-    """Tuples as long as the arrays have axes come first: `u[index]` compiles with an int too."""
-    ranks = sorted({getattr(array, "ndim", 0) for array in arrays_in(args)} - {0, 1}, reverse=True)
-    return [(1,) * rank if rank else 1 for rank in dict.fromkeys([*ranks, 0, 2, 3, 1])]

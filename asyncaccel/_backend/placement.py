@@ -1,4 +1,4 @@
-"""Where this rank is on its node, which decides its GPU and its share of the cores."""
+"""Where the launcher has put this rank, which decides its GPU and its share of the cores."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _LAUNCHER_VARIABLES = (
     ("PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
     ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
+_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID")
 
 
 class Placement(NamedTuple):
@@ -36,6 +37,11 @@ def placement() -> Placement:
             count = os.environ.get(size, "1").split("(")[0].split(",")[0]
             return Placement(int(os.environ[rank]), int(count))
     return Placement(0, 1)
+
+
+def process_rank() -> int:
+    """The rank that the launcher gave this process."""
+    return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
 
 
 def default_threads() -> int:

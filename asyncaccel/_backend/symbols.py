@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 
 from . import select
 from .arrays import Array
-from .device import Device, Shape, checked_dtype, checked_shape
+from .checks import Shape, checked_dtype, checked_shape
+from .device import Device
 
 
 def symbol(

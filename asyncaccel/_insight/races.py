@@ -7,7 +7,6 @@ has learnt that it ended.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +16,7 @@ from .._queue import BaseQueue, base
 from .._queue.conflicts import Conflicts, Footprint, footprint
 from .._queue.orders import Order
 from .._task import Group, Observer, Task, graph, process
+from .._task.environment import is_switched_on
 from .._task.errors import RaceError
 from .._task.host import calling_task
 from .race_history import Node, Use, not_followed, uses_of
@@ -188,7 +188,7 @@ def check_races() -> Iterator[None]:
 
 
 def _follow_environment() -> None:
-    is_set = os.environ.get("ASYNCACCEL_CHECK", "") not in ("", "0")
+    is_set = is_switched_on("ASYNCACCEL_CHECK")
     if is_set != ("environment" in _reasons):
         _set_reason("environment", is_set)
 

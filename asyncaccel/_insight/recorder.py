@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict, deque
 from functools import cache
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
 
+from .._backend.placement import process_rank
 from .._task import Observer, Task, graph
 from .._task.errors import DependencyError, TaskCancelled
 from .._task.operation import current_rank
@@ -16,13 +16,6 @@ from .._task.progress import progress
 from .._task.task import source_line
 from .events import COMMUNICATION, TaskEvent, TaskStats
 from .totals import BusyTime, NameTotals
-
-_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID")
-
-
-def process_rank() -> int:
-    """The rank that the launcher gave this process."""
-    return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
 
 
 class Summary(NamedTuple):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 
+from .._backend.placement import process_rank
 from .._task import graph, process
 from .._task.failure import log
 from .._task.stand_in import stand_in
@@ -17,7 +18,7 @@ from . import trace
 from .nvtx_ranges import NvtxRanges
 from .pending import AgeKeeper
 from .profile import MAX_EVENTS
-from .recorder import Recorder, process_rank
+from .recorder import Recorder
 from .watchdog import Watchdog
 
 
@@ -28,7 +29,7 @@ def apply() -> None:
     if path := os.environ.get("ASYNCACCEL_PROFILE"):
         _profile_until_exit(os.path.abspath(path))
     if setting := os.environ.get("ASYNCACCEL_WATCHDOG"):
-        _watch(setting)
+        _start_watchdog(setting)
     if _wants_nvtx():
         graph.observers.append(NvtxRanges())
 
@@ -57,7 +58,7 @@ def _profile_until_exit(path: str) -> None:
     process.after_fork.extend([recorder.detach, partial(atexit.unregister, save)])
 
 
-def _watch(setting: str) -> None:
+def _start_watchdog(setting: str) -> None:
     try:
         seconds = float(setting)
     except ValueError:

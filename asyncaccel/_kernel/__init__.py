@@ -1,6 +1,7 @@
 """The kernel language, its extents and reduction operators, and one compiler for each target.
 
-Only the `codegen` subpackage imports Numba, and it is loaded only when the disk cache misses.
+Only the `codegen` subpackage imports Numba. It is loaded when the disk cache misses, or when cached
+code needs Numba's runtime.
 """
 
 from .extents import Extent, Faces, Indices

@@ -19,6 +19,8 @@ DIGITS = 68  # 2098 bits span float64; the rest is room for 2**62 terms.
 PLUS_INFINITIES, MINUS_INFINITIES, NANS = DIGITS, DIGITS + 1, DIGITS + 2
 LIMBS = DIGITS + 3
 UNIT_SHIFT = 1074  # The position of the bit that is worth 1.
+#: Limbs are 71 times the size of their numbers, so only this many are expanded at a time.
+CHUNK = 1 << 14
 
 
 def to_limbs(array: ArrayLike) -> NDArray[np.int64]:

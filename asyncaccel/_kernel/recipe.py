@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._task.environment import is_switched_on
 from . import exact
 from .frozen import FrozenFunction, Snapshot
 from .ops import EXACT_SUM, SUM, Op, StandardOp
@@ -39,7 +39,7 @@ class Recipe:
         self.arguments = parse(signature)
         _check_arguments(function, self.arguments, indexed)
         self.ops = ops
-        self.checked = os.environ.get("ASYNCACCEL_CHECK", "") not in ("", "0")
+        self.checked = is_switched_on("ASYNCACCEL_CHECK")
 
         snapshot = Snapshot()
         snapshot.note(self.arguments, self.checked, indexed, isinstance(ops, tuple))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .._backend import Device, DeviceLane
 from .._task import After, Group, Operation, Task, dependencies, drain, graph, process
+from .._task.environment import is_switched_on
 from .._task.errors import ClosedError, Error
 from .._task.graph import observers
 from .._task.loops import attach_running_loop
@@ -46,7 +46,7 @@ class BaseQueue(ABC):
         self._has_foreign_work = lane.kind == "cuda"
         self._group = Group(f"{noun} {self._name!r}")
         lane.rank = self._group.rank
-        self._blocking = blocking or os.environ.get("ASYNCACCEL_BLOCKING", "0") not in ("", "0")
+        self._blocking = blocking or is_switched_on("ASYNCACCEL_BLOCKING")
         self._generation = process.generation
         self._closed = False
         #: Takes the calls inside a `record` block.

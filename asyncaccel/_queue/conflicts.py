@@ -6,7 +6,8 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from .._task import Operation
-from .regions import Layout, Region, RegionIndex, region_of
+from .region_index import RegionIndex
+from .regions import Layout, Region, region_of
 
 T = TypeVar("T", bound=Hashable)
 

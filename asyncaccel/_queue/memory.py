@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .._backend import Array, as_array, is_array
-from .._backend.device import PITCH_BYTES, Shape, checked_dtype, checked_shape
+from .._backend.checks import Shape, checked_dtype, checked_shape, writable
+from .._backend.device import PITCH_BYTES
 from .._task import After, Operation, Task
 from .base import BaseQueue
 
@@ -130,7 +131,7 @@ class MemoryMethods(BaseQueue):
         keep: object = None,
     ) -> Task[None]:
         """Set every element to the scalar `value`, converted as NumPy would."""
-        array = _writable(as_array(array))
+        array = writable(as_array(array))
         fill = self._backend.fill(array, _item(value, array.dtype))
         return self._submit(fill, after, name, timed, keep)
 
@@ -145,7 +146,7 @@ class MemoryMethods(BaseQueue):
         keep: object = None,
     ) -> Task[None]:
         """Set every byte of every element to `byte`. The gaps of a strided view are left alone."""
-        array = _writable(as_array(array))
+        array = writable(as_array(array))
         if not 0 <= operator.index(byte) <= 255:
             raise ValueError(f"memset takes a byte from 0 to 255, not {byte}; use fill for values")
         item = np.frombuffer(bytes([byte]) * array.itemsize, array.dtype).reshape(())
@@ -169,12 +170,6 @@ def _item(value: Any, dtype: DTypeLike | None) -> NDArray[Any]:
     return item
 
 
-def _writable(array: Array) -> Array:
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
-        raise ValueError(f"the destination, of shape {array.shape}, is read-only; pass a copy")
-    return array
-
-
 def _check_copy(dst: Array, src: Array) -> None:
     if dst.shape != src.shape:
         raise ValueError(
@@ -185,4 +180,4 @@ def _check_copy(dst: Array, src: Array) -> None:
             f"cannot copy {src.dtype} into {dst.dtype}, as copies do not convert; "
             "convert in a kernel, or with to_device(host, dtype)"
         )
-    _writable(dst)
+    writable(dst)

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._backend import Device
 from .._backend import device as find_device
+from .._backend.checks import check_thread_count
 from .._backend.select import device_of_stream
 from .._task import Task
 from .adjacent import AdjacentMessages
@@ -14,8 +15,6 @@ from .memory import MemoryMethods
 from .orders import InSequence, Order
 from .replay import ReplayMethods
 from .work import WorkMethods
-
-_MAX_THREADS = 1024
 
 
 class Queue(MemoryMethods, WorkMethods, ReplayMethods):
@@ -29,7 +28,7 @@ class Queue(MemoryMethods, WorkMethods, ReplayMethods):
         name: For errors and traces.
         priority: Lower runs first when queues compete for the device.
         blocking: Finish each task inside its call where possible, for debugging.
-        stream: A CUDA stream to adopt: anything with `__cuda_stream__`.
+        stream: A CUDA stream to adopt: anything with `__cuda_stream__`, or its address.
         threads: How many threads a CPU kernel is split over; 1 makes kernels sequential.
     """
 
@@ -43,8 +42,7 @@ class Queue(MemoryMethods, WorkMethods, ReplayMethods):
         stream: Any = None,
         threads: int | None = None,
     ) -> None:
-        if threads is not None and not 1 <= operator.index(threads) <= _MAX_THREADS:
-            raise ValueError(f"threads must be from 1 to {_MAX_THREADS}, or None, not {threads}")
+        check_thread_count(threads, "threads")
         if device is None and stream is not None:
             device = device_of_stream(stream)
         backend = find_device(device)._backend

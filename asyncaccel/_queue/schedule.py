@@ -12,7 +12,7 @@ from .conflicts import Footprint, footprint_of
 from .orders import ByConflict
 from .regions import Region, owner_of, region_of
 
-_NOTHING: Footprint = {}
+_NO_FOOTPRINT: Footprint = {}
 
 
 class _Joins(Group):
@@ -47,7 +47,7 @@ class Schedule(Group):
         """Give a new task its lane and its place in the order, and give what it follows."""
         order, operation = self._order, task._operation
         matters = order.infer or task._essential or len(order.conflicts)
-        footprint = footprint_of(operation) if matters else _NOTHING
+        footprint = footprint_of(operation) if matters else _NO_FOOTPRINT
         if self._stopped:
             self._forget_what_stops_nothing(footprint)
         earlier = order.earlier(operation, footprint)

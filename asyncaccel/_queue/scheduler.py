@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from .._backend import Array, Device, DeviceLane
 from .._backend import device as find_device
-from .._backend.device import Shape
+from .._backend.checks import Shape, check_thread_count
 from .._kernel import Extent, Kernel, Op
 from .._task import After, Operation, Task
 from .memory import MemoryMethods
@@ -22,8 +22,6 @@ from .schedule import Schedule
 from .work import Ranks, WorkMethods
 
 T = TypeVar("T")
-
-_MAX_THREADS = 1024
 
 
 class _Options(TypedDict, total=False):
@@ -57,7 +55,7 @@ class _CompileOptions(_Options, total=False):
     out: Array | None
 
 
-class _Call(threading.local):
+class _CurrentCall(threading.local):
     """Carries `priority=` to `_place`, past the methods that a Queue shares and need none."""
 
     priority = 0
@@ -69,7 +67,7 @@ class Scheduler(MemoryMethods, WorkMethods, ReplayMethods):
     It is used like a `Queue`. A task follows the earlier tasks that it conflicts with: those whose
     array arguments share an element with its own, if one of the two may write there. The others
     run concurrently, and a failure stops only the tasks that follow the failed one. Each call
-    that gives a Task also takes `priority=`; of the tasks that are ready, a lower one runs first.
+    that submits work also takes `priority=`; of the tasks that are ready, a lower one runs first.
 
     Args:
         device: As for `asyncaccel.device`.
@@ -91,24 +89,23 @@ class Scheduler(MemoryMethods, WorkMethods, ReplayMethods):
         blocking: bool = False,
         threads: int | None = None,
     ) -> None:
-        for what, count in (("width", width), ("threads", threads)):
-            if count is not None and not 1 <= operator.index(count) <= _MAX_THREADS:
-                raise ValueError(f"{what} must be from 1 to {_MAX_THREADS}, or None, not {count}")
+        check_thread_count(width, "width")
+        check_thread_count(threads, "threads")
         self._spread = find_device(device)._backend.open_spread(width, threads)
         super().__init__(self._spread.home, name, blocking)
         self._infer = bool(infer)
         self._group = self._schedule = Schedule(self._group.description, self._spread, self._infer)
-        self._call = _Call()
+        self._current_call = _CurrentCall()
 
     def _place(
         self, task: Task[Any], detached: bool, after: tuple[Task[Any], ...]
     ) -> tuple[Task[Any], ...]:
-        return self._schedule.place(task, detached, after, self._call.priority)
+        return self._schedule.place(task, detached, after, self._current_call.priority)
 
     def _new_order(self) -> Order[Any]:
         return ByConflict(self._infer)
 
-    def _orders(self, script: Script) -> bool:
+    def _keeps_replays_apart(self, script: Script) -> bool:
         return self._infer and script.conflicts_with_itself
 
     def _lane_for(self, task: Task[Any], order: tuple[Task[Any], ...], priority: int) -> DeviceLane:
@@ -118,7 +115,7 @@ class Scheduler(MemoryMethods, WorkMethods, ReplayMethods):
         self._spread.retire(task)
 
     def _priority_of_call(self) -> int:
-        return self._call.priority
+        return self._current_call.priority
 
     def _free_lanes(self) -> None:
         self._obstacle = None
@@ -134,7 +131,7 @@ class Scheduler(MemoryMethods, WorkMethods, ReplayMethods):
 
     def _at(self, priority: int, method: Callable[..., T], /, *args: Any, **options: Any) -> T:
         try:
-            self._call.priority = operator.index(priority)
+            self._current_call.priority = operator.index(priority)
         except TypeError:
             raise TypeError(
                 f"priority must be an int, not {priority!r}; lower runs first"
@@ -142,7 +139,7 @@ class Scheduler(MemoryMethods, WorkMethods, ReplayMethods):
         try:
             return method(self, *args, **options)
         finally:
-            self._call.priority = 0
+            self._current_call.priority = 0
 
     def launch(
         self,

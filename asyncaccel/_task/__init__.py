@@ -1,6 +1,7 @@
 """Tasks, their dependencies and failures, and waiting for them. Imports only `_native`."""
 
-from .host import HostCall, arrays_in, host_call
+from .declared import arrays_in
+from .host import HostCall, host_call
 from .internal import Preparation, Procedure, Signal, Steps, signal, step
 from .joins import all_of, drain
 from .operation import Group, Lane, Observer, Operation

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
@@ -43,6 +43,11 @@ def operands_in(values: Sequence[Any], depth: int = _MAX_DEPTH) -> list[Any]:
         ):
             found.append(value)
     return found
+
+
+def arrays_in(values: Sequence[Any]) -> Iterator[Any]:
+    """The arrays among `values`, in tuples and lists too."""
+    return map(undeclared, operands_in(values))
 
 
 def split_operands(

@@ -7,7 +7,7 @@ import contextvars
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,6 @@ from .operation import Operation
 from .stand_in import stand_in
 from .task import Task
 from .threads import host_threads
-
-
-def arrays_in(values: Sequence[Any]) -> Iterator[Any]:
-    """The arrays among `values`, in tuples and lists too."""
-    return map(undeclared, operands_in(values))
 
 
 class HostCall(Operation):

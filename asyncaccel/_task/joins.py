@@ -13,8 +13,8 @@ from .task import After, Task, dependencies
 
 T = TypeVar("T")
 
-_loose = Group("no queue")
-process.after_fork.append(_loose.unfinished.clear)
+_queueless = Group("no queue")
+process.after_fork.append(_queueless.unfinished.clear)
 
 
 def _pass_on(task: Task[Any], failure: Failure, error: BaseException) -> None:
@@ -64,7 +64,7 @@ def all_of(
                 "use asyncio.gather for coroutines and futures"
             )
     progress()  # tasks that have ended need no edge
-    task: Task[list[T]] = Task(_AllOf(items), _loose, None, name, timed, keep)
+    task: Task[list[T]] = Task(_AllOf(items), _queueless, None, name, timed, keep)
     with graph.transaction:
         # Latest first: the last task is mostly the last to end, so only its end needs a wake-up.
         pending = [item for item in reversed(items) if not item._resolved]
@@ -111,7 +111,7 @@ def drain(
 
     `then` is called, with the graph's lock held, once they have settled.
     """
-    task: Task[None] = Task(_Drain(group, report, then), _loose, None, name, timed, keep)
+    task: Task[None] = Task(_Drain(group, report, then), _queueless, None, name, timed, keep)
     earlier = dependencies(after)
     with graph.transaction:
         graph.submit(task, tuple(reversed(group.unfinished)), earlier)

@@ -7,7 +7,8 @@ import pytest
 
 from asyncaccel._queue import conflicts
 from asyncaccel._queue.conflicts import Conflicts, footprint
-from asyncaccel._queue.regions import Layout, RegionIndex, region_of
+from asyncaccel._queue.region_index import RegionIndex
+from asyncaccel._queue.regions import Layout, region_of
 
 MEMORY = np.zeros(720, np.int16)
 SHAPES = [(720,), (24, 30), (30, 24), (8, 9, 10), (4, 6, 30), (3, 4, 5, 12)]

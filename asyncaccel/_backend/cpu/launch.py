@@ -18,12 +18,12 @@ from ..kernel_work import (
     KernelWork,
     Placed,
     Target,
-    WarmUp,
     checked_block,
     checked_grain,
     pack_address,
     refuse_shared_bytes,
 )
+from ..warm_up import WarmUp
 from .lane import CpuOperation
 
 

@@ -10,11 +10,11 @@ import cupy
 import numpy as np
 
 from ... import _native
+from ..._kernel.signature import C_CONTIGUOUS, F_CONTIGUOUS
 from ..._task.stand_in import stand_in
 from ..select import cuda_backends
 from . import driver
 
-_C_CONTIGUOUS, _F_CONTIGUOUS = 1, 2
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _PooledMemory = cupy.cuda.memory.PooledMemory
 
@@ -96,7 +96,7 @@ def describe(index: int, array: Any) -> tuple[Any, ...]:
             )
         if type(memory.mem) is not _PooledMemory:
             noticed.unpooled.append(array)
-        flags = array._c_contiguous * _C_CONTIGUOUS + array._f_contiguous * _F_CONTIGUOUS
+        flags = array._c_contiguous * C_CONTIGUOUS + array._f_contiguous * F_CONTIGUOUS
         return array.dtype, flags, memory.ptr, array.shape, array.strides
     if not isinstance(array, np.ndarray):
         raise LookupError(type(array))

@@ -21,12 +21,12 @@ from ..kernel_work import (
     KernelWork,
     Placed,
     Target,
-    WarmUp,
     checked_block,
     checked_grain,
     pack_address,
     refuse_shared_bytes,
 )
+from ..warm_up import WarmUp
 from . import driver
 from .lane import CudaOperation
 from .modules import capability, largest_block, load_ptx

@@ -7,11 +7,11 @@ process makes the same MPI calls in the same order, whatever order the inputs be
 
 from __future__ import annotations
 
-import os
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..._task import Procedure, Steps, Task, step
+from ..._task.environment import is_switched_on
 from ..._task.errors import CommError
 from ..._task.internal import defer
 from ..channel import Route
@@ -67,7 +67,7 @@ class Team(Routes):
     def __init__(self, roster: Roster, link: Link | None) -> None:
         super().__init__(roster, link)
         self.transport = self.new_transport(link)
-        self.is_checked = os.environ.get("ASYNCACCEL_CHECK", "") not in ("", "0")
+        self.is_checked = is_switched_on("ASYNCACCEL_CHECK")
         #: Collectives that only move data can give MPI device arrays.
         self.passes_device = (
             isinstance(self.transport, Direct)

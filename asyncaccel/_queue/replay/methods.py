@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ..._backend import DeviceLane
+from ..._backend.checks import checked_int
 from ..._task import After, Task, dependencies, process
 from ..._task import graph as task_graph
 from ..._task.errors import Error
@@ -22,7 +22,7 @@ _MAX_TIMES = 2**63 - 1
 class ReplayMethods(BaseQueue):
     """The private methods are right for a queue that runs everything in order, on one lane."""
 
-    def _orders(self, script: Script) -> bool:
+    def _keeps_replays_apart(self, script: Script) -> bool:
         return True
 
     def _lane_for(self, task: Task[Any], order: tuple[Task[Any], ...], priority: int) -> DeviceLane:
@@ -110,10 +110,7 @@ class ReplayMethods(BaseQueue):
 
 
 def _checked_times(times: Any) -> int:
-    try:
-        count = operator.index(times)
-    except TypeError:
-        raise TypeError(f"times must be an int, not {times!r}") from None
+    count = checked_int(times, "times")
     if not 0 <= count <= _MAX_TIMES:
         raise ValueError(f"times must be from 0 to {_MAX_TIMES}, not {count}")
     return count

@@ -10,7 +10,7 @@ from ..._task import Operation, Task, graph
 from ..._task.errors import TaskCancelled
 from ..._task.failure import Failure
 from ..._task.internal import checkpoint
-from .run import Run, Stage, note_culprit
+from .run import ReplayQueue, Run, note_culprit
 from .script import Planning, Script
 
 
@@ -26,13 +26,13 @@ class Replay(Operation):
     _run: Run | None = None
     _was_interrupted = False
 
-    def __init__(self, script: Script, times: int, stage: Stage) -> None:
-        self.script, self.times, self._stage = script, times, stage
+    def __init__(self, script: Script, times: int, queue: ReplayQueue) -> None:
+        self.script, self.times, self._queue = script, times, queue
 
     def prepare(self) -> None:
         """For a graph that is not known to be one stretch. Call it on the submitting thread."""
         script = self.script
-        self._run = Run(script, self.times, self._stage)
+        self._run = Run(script, self.times, self._queue)
         if script.plan is None:
             self._planning = script.planning()
             self.prerequisites = self._planning.prerequisites
@@ -62,7 +62,9 @@ class Replay(Operation):
         script = self.script
         latest, script.latest = script.latest, task
         if latest is not None and (
-            script.fence or latest._group is not task._group or not self._stage._orders(script)
+            script.fence
+            or latest._group is not task._group
+            or not self._queue._keeps_replays_apart(script)
         ):
             self._keep_apart(latest, task)
         if self._run is not None:
@@ -71,7 +73,7 @@ class Replay(Operation):
     def _keep_apart(self, latest: Task[Any], task: Task[Any]) -> None:
         """Wait for earlier replays that the queue's order leaves out, but not for their success."""
         script = self.script
-        is_ordered = latest._group is task._group and self._stage._orders(script)
+        is_ordered = latest._group is task._group and self._queue._keeps_replays_apart(script)
         # A replay that was skipped no longer waits for its fence, so the next must do so.
         earlier = (script.fence, None if is_ordered else latest)
         pending = tuple(each for each in earlier if each and each._state != graph.SETTLED)
@@ -99,7 +101,7 @@ class Replay(Operation):
             self._passes = stretch.passes(self.times, task._lane.priority)
             self._passes.start(task)
         else:
-            self._run = self._run or Run(script, self.times, self._stage)
+            self._run = self._run or Run(script, self.times, self._queue)
             self._run.start(task, plan)
 
     def result(self) -> None:
@@ -112,7 +114,7 @@ class Replay(Operation):
         note_culprit(error, self.script, plan.steps[0], passes, self.times, self.times)
         if self._was_interrupted and not isinstance(error, TaskCancelled):
             # The task has its outcome, so this is for the queue to report.
-            self._stage._group.add(Failure(error, f"a replay of {self.label!r}"), error)
+            self._queue._group.add(Failure(error, f"a replay of {self.label!r}"), error)
         return error  # type: ignore[no-any-return]
 
     def interrupt(self, task: Task[Any], reason: str, abandon: bool) -> bool | None:

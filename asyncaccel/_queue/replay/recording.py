@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ..._backend import Device
+from ..._backend.checks import clamped_priority
 from ..._task import After, Group, HostCall, Operation, Task, dependencies, graph
 from ..._task.errors import ClosedError, Error
 from ..._task.stand_in import stand_in
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 #: A replay inside a recording is written out, so its size has a limit.
 _MAX_NESTED_NODES = 100_000
-_MAX_PRIORITY = 2**31 - 1
 _NO_RESULTS: dict[int, int] = {}
 
 
@@ -120,7 +120,7 @@ class Recording:
         after = (*dependencies(given, recorded=True), *foreign)
         task = RecordedTask(operation, self._group, self._lane, name)
         footprint = footprint_of(operation)
-        priority = max(-_MAX_PRIORITY, min(_MAX_PRIORITY, self._queue._priority_of_call()))
+        priority = clamped_priority(self._queue._priority_of_call())
         with graph.lock:
             if self._queue._recording is not self:
                 raise Error(

@@ -32,12 +32,12 @@ _ROUNDS_AHEAD = 2
 _MOST_EDGES_BETWEEN_PASSES = 4
 
 
-class Stage(Protocol):
+class ReplayQueue(Protocol):
     """What a replay needs of the queue that it runs on."""
 
     _group: Group
 
-    def _orders(self, script: Script) -> bool:
+    def _keeps_replays_apart(self, script: Script) -> bool:
         """Whether its own order keeps two replays of `script` apart."""
 
     def _lane_for(self, task: Task[Any], order: tuple[Task[Any], ...], priority: int) -> DeviceLane:
@@ -63,10 +63,10 @@ class _Claimed(NamedTuple):
 class Run(Group):
     """The steps of one replay. But for `__init__`, its methods need the graph's lock."""
 
-    def __init__(self, script: Script, times: int, stage: Stage) -> None:
-        super().__init__(stage._group.description, internal=True)
-        self.rank = stage._group.rank
-        self._script, self._times, self._stage = script, times, stage
+    def __init__(self, script: Script, times: int, queue: ReplayQueue) -> None:
+        super().__init__(queue._group.description, internal=True)
+        self.rank = queue._group.rank
+        self._script, self._times, self._queue = script, times, queue
         self._coroutines = {k: call.on_this_loop() for k, call in script.coroutines.items()}
         self._claimed: dict[int, _Claimed] = {}
         self._reservations: list[Reservation] = []
@@ -156,7 +156,7 @@ class Run(Group):
                 task = claimed and claimed.tasks.get(step.positions[0])
                 is_new = not task
                 task = task or self._task_for(step, count, priority, tasks)
-                task._lane = self._stage._lane_for(task, order, priority + step.priority)
+                task._lane = self._queue._lane_for(task, order, priority + step.priority)
                 self._origins[task] = step, self._passes_submitted
                 graph.submit(task, order, ()) if is_new else graph.follow(task, order)
                 tasks.append(task)
@@ -188,7 +188,7 @@ class Run(Group):
         super().retire(task)
         origin, failure = self._origins.pop(task, None), task._failure
         if origin is not None:
-            self._stage._step_settled(task)
+            self._queue._step_settled(task)
         if failure is None:
             return
         if origin is not None and task._value is failure.error and not task.cancelled():
@@ -255,7 +255,7 @@ class Run(Group):
                 graph.finish(replay)
         # Steps remember their group, and a broken Comm remembers a step.
         graph.release((self._script, self._plan, self._coroutines, self._previous))
-        del self._script, self._plan, self._previous, self._stage
+        del self._script, self._plan, self._previous, self._queue
         self._coroutines, self._claimed, self._first_failure = {}, {}, None
 
     def needs_this_thread(self, replay: Task[Any], forever: bool) -> str | None:

@@ -73,20 +73,20 @@ class Planning:
     """Waits for the compiles, and then has the plan made off the loop."""
 
     def __init__(self, nodes: Sequence[Node], lane: DeviceLane) -> None:
-        self._making = _Making(nodes, lane)
-        self.prerequisites = (step(self._making),)
+        self._make_plan = _MakePlan(nodes, lane)
+        self.prerequisites = (step(self._make_plan),)
 
     @property
     def has_failed(self) -> bool:
-        preparation = self._making.preparation
+        preparation = self._make_plan.preparation
         return preparation is not None and preparation.error is not None
 
     def get(self) -> Plan:
-        assert self._making.preparation is not None
-        return self._making.preparation.get()
+        assert self._make_plan.preparation is not None
+        return self._make_plan.preparation.get()
 
 
-class _Making(Procedure):
+class _MakePlan(Procedure):
     label = "plan"
 
     def __init__(self, nodes: Sequence[Node], lane: DeviceLane) -> None:

@@ -1,0 +1,76 @@
+"""Compiling an `@aa.kernel` ahead of its first launch."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+from .._kernel import SUM, Kernel
+from .._kernel.recipe import Ops
+from .._task import Procedure, Steps, Task, arrays_in
+from .._task.errors import CompileError
+from .kernel_work import KernelWork, check_kernel
+
+
+class WarmUp(Procedure):
+    """Compiles a kernel by making launches of it, which are never started.
+
+    Without an extent it tries the likely kinds of index in turn.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[Any, Ops | None, Any], KernelWork],
+        kernel: Kernel,
+        args: tuple[Any, ...],
+        extent: Any,
+        op: Ops | None,
+        out: Any,
+    ) -> None:
+        check_kernel(kernel)
+        if op is None and (out is not None or _returns_a_value(kernel)):
+            op = SUM
+        self._name = kernel.name
+        first, *self._other_extents = _likely_extents(args) if extent is None else [extent]
+        self._first = make(first, op, out)
+        self._make = lambda extent: make(extent, op, out)
+
+    @property
+    def label(self) -> str:
+        return f"compile {self._name}"
+
+    def steps(self, task: Task[Any]) -> Steps[None]:
+        failures: list[CompileError] = []
+        for work in self._attempts():
+            for prerequisite in work.prerequisites:  # noqa: UP028  # A tuple cannot be sent to.
+                yield prerequisite
+            try:
+                work.ready_code()
+            except CompileError as failure:
+                failures.append(failure)
+            else:
+                return
+        # The wrong kind of index fails at its first use, so the right kind gets furthest.
+        raise max(failures, key=lambda failure: vars(failure).get("kernel_line", 0))
+
+    def _attempts(self) -> Iterator[KernelWork]:
+        yield self._first
+        yield from map(self._make, self._other_extents)
+
+
+def _returns_a_value(kernel: Kernel) -> bool:
+    for before, step in pairwise(dis.get_instructions(kernel.py_func)):
+        if step.opname == "RETURN_CONST" and step.argval is not None:
+            return True
+        is_none = before.opname == "LOAD_CONST" and before.argval is None
+        if step.opname == "RETURN_VALUE" and not is_none:
+            return True
+    return False
+
+
+def _likely_extents(args: tuple[Any, ...]) -> list[Any]:
+    """Tuples as long as the arrays have axes come first: `u[index]` compiles with an int too."""
+    ranks = sorted({getattr(array, "ndim", 0) for array in arrays_in(args)} - {0, 1}, reverse=True)
+    return [(1,) * rank if rank else 1 for rank in dict.fromkeys([*ranks, 0, 2, 3, 1])]
