@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -72,6 +73,7 @@ async def test_an_exchange_keeps_its_place_between_kernels(comm, queue):
     assert await ghosts_of(queue, x) == {20 * (following(comm) + 1) + 0.5}
 
 
+@pytest.mark.skipif(os.environ.get("CUDASIM_SERIAL") == "1", reason="needs concurrent streams")
 @pytest.mark.parametrize("block", [1, 10_000])
 @on_layouts(only=("1x1", "2x1"), env={"ASYNCACCEL_THREADS": "1"})
 async def test_a_detached_exchange_ends_while_the_next_kernel_runs(comm, queue, block):
