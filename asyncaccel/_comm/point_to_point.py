@@ -35,13 +35,13 @@ class PointToPoint:
 
         The array is read when the task runs. The task may not end before `dest` receives.
         """
+        if self._shortcut and not options and (task := self._shortcut.send(array, dest, tag)):
+            return task
         array, endpoint = _message(array), self._endpoint
         if dest is None:
             return endpoint.submit(NoNeighbour("send", None), (array,), options)
-        dest, tag, shortcut = checked_rank(endpoint, dest, "dest"), self._tag(tag), self._shortcut
-        if shortcut and not options and (task := shortcut.send(array, dest, tag)):
-            return task
-        return endpoint.submit(Send(endpoint, array, dest, tag), (array,), options)
+        send = Send(endpoint, array, checked_rank(endpoint, dest, "dest"), self._tag(tag))
+        return endpoint.submit(send, (array,), options)
 
     def recv(
         self,
@@ -57,15 +57,16 @@ class PointToPoint:
         If no message has matched `timeout` seconds after the task started, it raises `TimeoutError`
         and has consumed nothing. Cancelling its only await withdraws it in the same way.
         """
+        shortcut = self._shortcut if timeout is None and not options else None
+        if shortcut and (task := shortcut.receive(array, source, tag)):
+            return task
         array, endpoint = writable(_message(array)), self._endpoint
         if source is None:
             return endpoint.submit(NoNeighbour("recv", NOTHING_RECEIVED), (array,), options)
-        (source, tag), shortcut = self._pattern(source, tag), self._shortcut
         if timeout is not None:
             _check_timeout(timeout)
-        elif shortcut and not options and (task := shortcut.receive(array, source, tag)):
-            return task
-        return endpoint.submit(Receive(endpoint, array, source, tag, timeout), (array,), options)
+        receive = Receive(endpoint, array, *self._pattern(source, tag), timeout)
+        return endpoint.submit(receive, (array,), options)
 
     def sendrecv(
         self,

@@ -2,7 +2,7 @@
 
 Their request is posted at once and tested for a moment. If it succeeds, the task is born finished
 and the graph never hears of it. If not, the usual operation takes the request over. Each method
-gives `None`, having changed nothing, for a call that must go the long way.
+gives `None`, having changed nothing, for a call that must go the long way, as every mistake must.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .messages import Receive, Send
 from .poller import BURST_SECONDS, poller
 from .staging import INLINE_BYTES
 from .transport.direct import Direct
-from .transport.transfer import ANY, Status
+from .transport.transfer import Status
 
 if TYPE_CHECKING:
     from .collectives.link import Link
@@ -47,10 +47,10 @@ class Shortcut:
         link, transport = endpoint.team.link, endpoint.team.transport
         return cls(endpoint, link, transport) if link and isinstance(transport, Direct) else None
 
-    def send(self, array: Array, dest: int, tag: int) -> Task[None] | None:
+    def send(self, array: Array, dest: Any, tag: Any) -> Task[None] | None:
         endpoint = self._endpoint
         with graph.lock:
-            if endpoint.route.sends.last or not self._takes(array):
+            if endpoint.route.sends.last or not self._takes(array, dest, tag):
                 return None
             try:
                 request = self._link.comm.Isend((array, self._byte), dest, tag)
@@ -64,16 +64,15 @@ class Shortcut:
         graph.flush()
         return task
 
-    def receive(self, array: Array, source: int, tag: int) -> Task[Status] | None:
+    def receive(self, array: Array, source: Any, tag: Any) -> Task[Status] | None:
         endpoint, transport = self._endpoint, self._transport
-        if source == ANY or tag == ANY or transport.always_probes:
-            return None
         with graph.lock:
-            if endpoint.route.receives.last or transport.probing or not self._takes(array):
+            is_behind = endpoint.route.receives.last or transport.probing
+            if is_behind or transport.always_probes or not self._takes(array, source, tag):
                 return None
             try:
                 request = self._link.comm.Irecv((array, self._byte), source, tag)
-            except Exception:
+            except Exception:  # a read-only array, for one
                 return None
             if self._succeeds(request):
                 count, rest = divmod(self._status.Get_count(), array.itemsize)
@@ -110,12 +109,16 @@ class Shortcut:
         graph.flush()
         return task
 
-    def _takes(self, array: Array) -> bool:
+    def _takes(self, array: Array, peer: Any = 0, tag: Any = 0) -> bool:
         endpoint = self._endpoint
         return (
             type(array) is np.ndarray
             and 0 < array.nbytes <= INLINE_BYTES
             and array.flags.c_contiguous
+            and not array.dtype.hasobject
+            and type(peer) is type(tag) is int
+            and 0 <= peer < endpoint.size
+            and 0 <= tag <= self._transport.max_tag
             and endpoint.generation == process.generation
             and not (endpoint.culprit or endpoint.closing or poller.is_finalising)
             # While `on_busy` is set, the lock may not be keeping Ctrl-C out.

@@ -117,7 +117,12 @@ def ends_this_turn(task: Task[Any]) -> bool:
     if now >= driver.turn_ends:
         # A coroutine that has only just got its turn is not what holds the loop up.
         previous, driver.last_awaiter = driver.last_awaiter, id(asyncio.current_task(driver.loop))
-        return task._resolved and previous != driver.last_awaiter
+        if previous != driver.last_awaiter:
+            return task._resolved
+        if driver.turn_ends and not task._resolved:
+            driver.turn_ends = 0.0
+            spin_on(task, now + SPIN_SECONDS)  # a bare yield costs less than being woken
+        return False
     if task._resolved or spin_on(task, now + SPIN_SECONDS):
         return True
     driver.turn_ends = 0.0  # one spin in vain is enough for a turn

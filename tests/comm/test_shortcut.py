@@ -86,3 +86,20 @@ async def test_a_closed_comm_refuses_at_the_call(comm, queue):
     for call, args in ((private.send, (0,)), (private.recv, (0,)), (private.allreduce, ())):
         with pytest.raises(aa.ClosedError):
             call(x, *args)
+
+
+@in_a_job
+async def test_mistakes_still_raise_at_the_call(comm, queue):
+    x, frozen = np.zeros(1), np.frombuffer(bytes(8))
+    await comm.barrier()
+    for call in (comm.send, comm.recv):
+        for args in ((x, -1), (x, 2), (x, 0, -1), (x, 0, 2**40)):
+            with pytest.raises(ValueError, match=r"not a rank|out of range"):
+                call(*args)
+        for args in ((x, 0.0), (np.zeros(1, object), 0), ([0.0], 0)):
+            with pytest.raises(TypeError):
+                call(*args)
+    with pytest.raises(ValueError, match="read-only"):
+        comm.recv(frozen, 0)
+    with pytest.raises(ValueError, match="read-only"):
+        comm.allreduce(x, out=frozen)
