@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from layouts import on_layouts
+from marks import needs_concurrent_streams
 from support import Boom, add, boom, busy, spin_until_set
 
 import asyncaccel as aa
@@ -73,7 +73,7 @@ async def test_an_exchange_keeps_its_place_between_kernels(comm, queue):
     assert await ghosts_of(queue, x) == {20 * (following(comm) + 1) + 0.5}
 
 
-@pytest.mark.skipif(os.environ.get("CUDASIM_SERIAL") == "1", reason="needs concurrent streams")
+@needs_concurrent_streams
 @pytest.mark.parametrize("block", [1, 10_000])
 @on_layouts(only=("1x1", "2x1"), env={"ASYNCACCEL_THREADS": "1"})
 async def test_a_detached_exchange_ends_while_the_next_kernel_runs(comm, queue, block):
@@ -110,6 +110,7 @@ async def test_a_scheduler_orders_an_exchange_by_the_rows_that_it_touches(comm, 
         assert (await scheduler.to_host(x)).tolist() == [1024] * N + [512] * 3
 
 
+@needs_concurrent_streams
 @on_layouts(only=("1x1",))
 async def test_a_busy_queue_does_not_hold_up_another_halo(comm, queue):
     slow, quick = await ring(comm), await ring(comm)

@@ -1,13 +1,13 @@
 """What a Scheduler orders, what it lets pass, and what a failure stops."""
 
 import gc
-import os
 import threading
 import weakref
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from marks import needs_concurrent_streams
 from support import Boom, add, boom, busy, eventually, shift_in, spin_until_set, warm_up
 
 import asyncaccel as aa
@@ -122,7 +122,7 @@ def test_without_inference_a_new_array_is_still_filled_first(device):
         assert filling in scheduler.to_host(x[-2:])._predecessors
 
 
-@pytest.mark.skipif(os.environ.get("CUDASIM_SERIAL") == "1", reason="needs concurrent streams")
+@needs_concurrent_streams
 def test_a_kernel_passes_one_that_is_running(scheduler):
     x = scheduler.zeros(1)
     with busy(scheduler) as spinning:
