@@ -65,7 +65,10 @@ def kernel_ptx(recipe: Recipe, leading: tuple[Any, ...], capability: tuple[int, 
 
 
 def native_ptx(
-    py_func: FunctionType, signature: tuple[Any, ...], capability: tuple[int, int]
+    py_func: FunctionType,
+    signature: tuple[Any, ...],
+    capability: tuple[int, int],
+    launch_bounds: int | tuple[int, ...] | None = None,
 ) -> Ptx:
     """The PTX of a `numba.cuda.jit` kernel, which finds its own index. May compile."""
     recipe = Recipe(py_func, signature, indexed=False)
@@ -73,9 +76,9 @@ def native_ptx(
     def build() -> cache.Artefact:
         from .codegen.cuda import compile_native
 
-        return compile_native(recipe, capability)
+        return compile_native(recipe, capability, launch_bounds)
 
-    code, facts, _ = cache.fetch(cache.key_for(recipe, capability), build)
+    code, facts, _ = cache.fetch(cache.key_for(recipe, capability, launch_bounds), build)
     return Ptx(code, facts["entry"])
 
 

@@ -5,6 +5,7 @@ from cupyx import jit
 from numba import cuda
 
 import asyncaccel as aa
+from asyncaccel._backend.cuda import native_kernels
 
 SOURCE = """
 #include <cupy/complex.cuh>
@@ -168,3 +169,34 @@ async def test_each_kind_of_kernel_takes_mapped_memory(gpu, kernel):
 async def test_too_much_shared_memory_is_explained(gpu):
     with pytest.raises(aa.DeviceError, match="max_dynamic_shared_size_bytes"):
         await gpu.launch(count, 1, gpu.zeros(1, np.int32), shared_bytes=1 << 20)
+
+
+def test_the_device_can_be_synchronised_while_a_cupyx_kernel_compiles(gpu, monkeypatch):
+    @jit.rawkernel()
+    def bump(x):
+        x[0] += 1
+
+    def transpile(*args, original=jit._compile.transpile):
+        cupy.cuda.runtime.deviceSynchronize()
+        return original(*args)
+
+    monkeypatch.setattr(jit._compile, "transpile", transpile)
+    x = gpu.zeros(1)
+    gpu.launch(bump, aa.Grid(1, 1), x)
+    assert gpu.to_host(x).wait().tolist() == [1]
+
+
+def test_a_numba_kernel_keeps_its_launch_bounds(gpu, monkeypatch):
+    """They are what keeps its registers few enough for a large block."""
+
+    def bump(x):
+        x[0] += 1
+
+    loaded, load = [], native_kernels.load_ptx
+    monkeypatch.setattr(
+        native_kernels, "load_ptx", lambda gpu, ptx: loaded.append(ptx.code) or load(gpu, ptx)
+    )
+    x = gpu.zeros(1)
+    for bounds in (None, 1024):
+        gpu.launch(cuda.jit(launch_bounds=bounds)(bump), aa.Grid(1, 1), x).wait()
+    assert [b".maxntid 1024" in code for code in loaded] == [False, True]

@@ -290,3 +290,26 @@ async def test_an_adopted_stream_takes_no_work_while_it_is_captured(gpu):
             await queue.marker()
         stream.end_capture()
         await queue.marker()
+
+
+def test_a_stream_that_the_caller_set_with_use_stays_current(gpu):
+    stream = cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        gpu.to_host(gpu.zeros(4)).wait()
+        assert cupy.cuda.get_current_stream() is stream
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_new_thread_keeps_the_context_of_the_first_gpu_only(second_gpu, index):
+    """CuPy binds one only once for each thread, and takes ours for that."""
+    state = aa.device(f"cuda:{index}")._backend.gpu
+
+    def context_afterwards():
+        with state.current():
+            pass
+        return driver._current_context()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(context_afterwards).result() == (0 if index else state.context)

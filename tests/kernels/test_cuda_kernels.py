@@ -60,3 +60,9 @@ def test_a_reduction_can_be_captured_in_a_graph_and_repeated():
         graph = stream.end_capture()
         queue.call(lambda: [graph.launch(stream) for _ in range(2)])
         assert queue.to_host(out).wait().tolist() == [3 * 5000]
+
+
+def test_a_global_array_beyond_constant_memory_is_refused():
+    table = np.arange(8193.0)
+    with aa.Queue("cuda") as queue, pytest.raises(aa.CompileError, match="65,544 bytes"):
+        queue.launch_reduce(aa.kernel(lambda i: table[i]), 100).wait()

@@ -16,8 +16,8 @@ from ..._task.errors import DeviceError, Error
 OUT_OF_MEMORY = 2
 NOT_READY = 600
 CAPTURE_IMPLICIT = 906
-#: After these the context is unusable: ECC, illegal address, timeout, assert, and the traps.
-FATAL = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+#: After these the context is unusable: hardware errors, timeout, assert, the traps, and MPS's end.
+FATAL = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
 EVENT_BLOCKING_SYNC = 1
 EVENT_DISABLE_TIMING = 2
@@ -81,7 +81,7 @@ def create(function: Any, *arguments: Any) -> int:
 
 _p = c_void_p
 init = bind("cuInit", c_uint)
-retain_primary_context = bind("cuDevicePrimaryCtxRetain", _p, c_int)
+_retain_primary_context = bind("cuDevicePrimaryCtxRetain", _p, c_int)
 stream_context = bind("cuStreamGetCtx", _p, _p)
 _is_capturing = bind("cuStreamIsCapturing", _p, _p)
 create_event = bind("cuEventCreate", _p, c_uint)
@@ -105,6 +105,12 @@ memset = {size: _quick(f"cuMemsetD{8 * size}Async").call for size in (1, 2, 4)}
 
 _END, _BUFFER, _BUFFER_SIZE = range(3)
 _MEMORY_TYPE_AND_DEVICE_POINTER = (c_int * 2)(2, 3)
+_contexts: dict[int, int] = {}
+
+
+def primary_context(index: int) -> int:
+    _contexts[index] = create(_retain_primary_context, index)
+    return _contexts[index]
 
 
 def launch(
@@ -146,7 +152,10 @@ def mapped_address(host_address: int) -> int:
 
 def enter(context: int) -> bool:
     """Make `context` current, and say whether `leave` must undo that."""
-    if _current_context() == context:
+    current = _current_context()
+    if current == context:
         return False
     _push_context(context)
-    return True
+    # CuPy binds a context only once for each thread, and takes ours for that. To CuPy, a thread
+    # without one is on the first GPU anyway, so that GPU's can stay.
+    return current != 0 or context != _contexts.get(0)

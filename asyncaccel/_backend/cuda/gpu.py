@@ -35,7 +35,7 @@ class Gpu:
     @cached_property
     def context(self) -> int:
         """Made on first use, so that a rank never touches its neighbours' GPUs."""
-        return driver.create(driver.retain_primary_context, self.index)
+        return driver.primary_context(self.index)
 
     @contextmanager
     def current(self, stream: Any = None) -> Iterator[None]:
@@ -45,8 +45,15 @@ class Gpu:
             # Otherwise an allocation or a wait here would ruin another thread's graph capture.
             mode = driver.exchange_capture_mode(driver.CAPTURE_MODE_RELAXED)
             try:
-                with stream or cupy.cuda.get_current_stream():
+                if stream is None:
                     yield
+                    return
+                previous = cupy.cuda.get_current_stream()
+                try:
+                    with stream:
+                        yield
+                finally:
+                    previous.use()  # leaving a `with` forgets a stream that was set by `use`
             finally:
                 driver.exchange_capture_mode(mode)
         finally:

@@ -6,6 +6,7 @@ import ctypes
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from ... import _native
 from ..._kernel.access_source import const_pointers
 from ..._kernel.cuda import native_ptx
+from ..._kernel.signature import C_CONTIGUOUS, F_CONTIGUOUS
 from ..._task import Preparation
 from ..._task.declared import Declared, operands_in, split_operands, undeclared
 from ..._task.errors import CompileError, Error
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 
 _MAX_REMEMBERED = 4096
 _NOTHING = Grid(0, 1)
-_CONTIGUOUS = 1 | 2
+_CONTIGUOUS = C_CONTIGUOUS | F_CONTIGUOUS
 #: Invalid value, and out of resources.
 _BLOCK_TOO_LARGE = (1, 701)
 
@@ -175,11 +177,20 @@ class _NumbaLaunch(_NativeLaunch):
         return self._signature
 
     def prepare(self) -> Any:
-        ptx = native_ptx(self.kernel.py_func, self._signature, capability(self.backend))
+        bounds = self.kernel.targetoptions.get("launch_bounds")
+        ptx = native_ptx(self.kernel.py_func, self._signature, capability(self.backend), bounds)
         return load_ptx(self.backend, ptx)
 
     def launch(self, prepared: Any, stream: int) -> None:
         self.launch_function(prepared, self._words, stream)
+
+
+class _NoStream(Exception):
+    """Stops a launch of CuPy's at its last step, when it asks for the stream's handle."""
+
+    @property
+    def ptr(self) -> int:
+        raise _NoStream
 
 
 class _JitLaunch(_NativeLaunch):
@@ -210,13 +221,10 @@ class _JitLaunch(_NativeLaunch):
         return type(arg).__name__, isinstance(arg, int) and -(2**31) <= arg < 2**31
 
     def prepare(self) -> Any:
-        # It compiles only when called, so call it into a graph that is never run.
-        stream = cupy.cuda.Stream(non_blocking=True)
-        stream.begin_capture()
-        try:
-            self.kernel((1,), (1,), self._values, 0, stream)
-        finally:
-            stream.end_capture()
+        # It compiles only when called. Capturing that call would make other threads' waits for
+        # the whole device fail for as long as the compiler runs.
+        with suppress(_NoStream):
+            self.kernel((1,), (1,), self._values, 0, _NoStream())
         return self.kernel
 
     def launch(self, prepared: Any, stream: int) -> None:

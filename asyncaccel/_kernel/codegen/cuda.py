@@ -39,6 +39,8 @@ from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvrtc
 from numba.cuda.target import CUDATargetContext
 
+_CONSTANT_BYTES = 1 << 16
+
 
 class _CudaCompiler(Compiler):
     target = "CUDA"
@@ -64,7 +66,11 @@ class _CudaCompiler(Compiler):
         return builder.call(add, (pointer, value))
 
     def entry(
-        self, count: int, emit: Callable[[Any, Any, list[Any]], Emitter], facts: dict[str, Any]
+        self,
+        count: int,
+        emit: Callable[[Any, Any, list[Any]], Emitter],
+        facts: dict[str, Any],
+        launch_bounds: Any = None,
     ) -> Artefact:
         """The PTX of a kernel with `count` words, whose body `emit` provides."""
         failures: list[CompileError] = []
@@ -87,9 +93,18 @@ class _CudaCompiler(Compiler):
         entry = namespace["entry"]
         entry.__qualname__ = re.sub(r"\W", "_", self.recipe.name)  # What profilers will show.
         try:
-            ptx, _ = compile_ptx(entry, (types.int64,) * count, cc=self._capability)
+            ptx, _ = compile_ptx(
+                entry, (types.int64,) * count, cc=self._capability, launch_bounds=launch_bounds
+            )
         except Exception as error:
             raise failures[0] if failures else self.error(str(error)) from error
+        # The driver would only say that the PTX is invalid.
+        size = sum(map(int, re.findall(r"^\.const .*?\[(\d+)\]", ptx, re.MULTILINE)))
+        if size > _CONSTANT_BYTES:
+            raise self.error(
+                f"its global arrays take {size:,} bytes, and a GPU has {_CONSTANT_BYTES:,} for "
+                "constants; pass them as arguments"
+            )
         name = re.search(r"\.entry\s+([\w$]+)", ptx)
         assert name is not None
         return Artefact(ptx.encode(), {**facts, "entry": name[1]})
@@ -120,7 +135,7 @@ def compile_loop(
         return cuda.entry(header_words + body.words, emit, body.facts)
 
 
-def compile_native(recipe: Recipe, capability: tuple[int, int]) -> Artefact:
+def compile_native(recipe: Recipe, capability: tuple[int, int], launch_bounds: Any) -> Artefact:
     """Compile a kernel that finds its own index."""
     with global_compiler_lock:
         cuda = _CudaCompiler(recipe, capability)
@@ -132,7 +147,7 @@ def compile_native(recipe: Recipe, capability: tuple[int, int]) -> Artefact:
             emitter.call(compiled, *arguments, defaults=omitted(recipe.body, len(arguments)))
             return emitter
 
-        return cuda.entry(sum(packed.words for packed in recipe.arguments), emit, {})
+        return cuda.entry(sum(packed.words for packed in recipe.arguments), emit, {}, launch_bounds)
 
 
 @contextlib.contextmanager
