@@ -35,7 +35,9 @@ def as_array(value: Any, role: str = "the argument") -> Array:
         return value
     if type(value) is Declared:  # whoever takes an array this way knows how it is used
         return as_array(value.array, role)
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES:
+    # Asking a CuPy array where it is would open a context on the first GPU.
+    may_be_on_host = hasattr(value, "__dlpack_device__") and not is_device_array(value)
+    if may_be_on_host and value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES:
         return np.from_dlpack(value)
     if not is_array(value):
         raise TypeError(

@@ -77,6 +77,20 @@ async def test_a_call_ends_only_with_its_device_work(gpu):
     assert x.tolist() == [5]
 
 
+def test_work_on_one_gpu_binds_no_other_to_the_thread(second_gpu):
+    contexts = []
+
+    def submit():
+        second_gpu.fill(x, 1.0).wait()
+        contexts.append(cupy.cuda.driver.ctxGetCurrent())
+
+    x = second_gpu.zeros(1)
+    thread = threading.Thread(target=submit)
+    thread.start()
+    thread.join()
+    assert contexts == [0]
+
+
 def test_an_array_of_another_gpu_is_no_kernel_argument(gpu, second_gpu):
     with pytest.raises(TypeError, match="cuda:1"):
         gpu.launch(add, 1, second_gpu.zeros(1), 1.0)
