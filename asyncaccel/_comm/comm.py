@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any, NoReturn, Self, Unpack
 
 from .._backend import Device, as_array
+from .._backend.checks import writable
 from .._backend.placement import placement
 from .._kernel import Op
 from .._kernel.recipe import listed
@@ -26,7 +27,7 @@ from .collectives.reductions import ReduceAcross
 from .collectives.splitting import Duplicate, OpenChannel, Split
 from .collectives.team import Team
 from .endpoint import Endpoint, Family, Options
-from .point_to_point import PointToPoint, writable
+from .point_to_point import PointToPoint
 from .roster import Roster
 from .shortcut import Shortcut
 from .staging import gpu_of

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from .._backend import Array, as_array, is_array
+from .._backend.checks import writable
 from .._task import Task
 from .endpoint import Endpoint, Options
 from .messages import (
@@ -143,12 +144,6 @@ def checked_rank(endpoint: Endpoint, rank: Any, role: str) -> int:
             f"{endpoint.size - 1}{others.get(role, '')}"
         )
     return number
-
-
-def writable(array: Array) -> Array:
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
-        raise ValueError(f"the destination, of shape {array.shape}, is read-only; pass a copy")
-    return array
 
 
 def _integer(value: Any, role: str) -> int:

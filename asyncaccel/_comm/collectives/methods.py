@@ -9,11 +9,12 @@ from typing import Any, Unpack
 import numpy as np
 
 from ..._backend import Array, as_array, is_array
+from ..._backend.checks import writable
 from ..._kernel import EXACT_SUM, MAX, MIN, SUM, Op
 from ..._task import Task
 from ..endpoint import Endpoint, Options
 from ..messages import pickled
-from ..point_to_point import checked_rank, writable
+from ..point_to_point import checked_rank
 from ..shortcut import Shortcut
 from .base import ArrayCollective, Barrier, check_out
 from .moves import AllToAll, Broadcast, Gather, Scatter, UnevenAllToAll, UnevenGather
