@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -50,16 +49,6 @@ class Options(TypedDict, total=False):
 
 class Mismatch(CommError):
     """Ranks disagree about a collective. They all know, and so are still in step."""
-
-
-def own_copy(error: BaseException) -> BaseException:
-    """An exception for one of several tasks, each of which adds its own note."""
-    try:
-        own = copy.copy(error)
-    except Exception:
-        return error
-    own.__cause__, own.__notes__ = error.__cause__, list(getattr(error, "__notes__", ()))
-    return own.with_traceback(error.__traceback__)
 
 
 class Claim:

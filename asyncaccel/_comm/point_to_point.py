@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, Unpack
 
 import numpy as np
 
 from .._backend import Array, as_array, is_array
-from .._backend.checks import writable
+from .._backend.checks import checked_int, writable
 from .._task import Task
 from .endpoint import Endpoint, Options
 from .messages import (
@@ -151,10 +150,7 @@ def _integer(value: Any, role: str) -> int:
         raise ValueError(
             f"{role} cannot be {value!r}; the wildcards are for a receive's source and tag"
         )
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{role} must be an int, not {value!r}") from None
+    return checked_int(value, role)
 
 
 def _message(array: Any) -> Array:

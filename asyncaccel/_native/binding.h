@@ -68,7 +68,6 @@ typedef struct {
 } TaskFields;
 
 extern PyType_Spec aa_task_fields_spec;
-extern PyTypeObject *aa_task_fields_type;
 
 void aa_set(PyObject **field, PyObject *value);
 void aa_task_fields_connect(PyObject *directory, PyObject *held);

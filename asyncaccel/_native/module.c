@@ -9,7 +9,7 @@
 
 struct aa_names aa_names;
 PyObject *aa_zero;
-static PyTypeObject *function_type, *lock_type, *routine_type, *job_type, *worker_type;
+static PyTypeObject *task_fields_type, *function_type, *lock_type, *routine_type, *job_type, *worker_type;
 
 void aa_free_object(void *object) {
     PyTypeObject *type = Py_TYPE((PyObject *)object);
@@ -311,7 +311,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     aa_zero = PyLong_FromLong(0);
     PyObject *module = aa_pack_init() < 0 ? NULL : PyModule_Create(&definition);
     if (module && add_type(module, &routine_spec, &routine_type) && add_type(module, &job_spec, &job_type) &&
-        add_type(module, &aa_task_fields_spec, &aa_task_fields_type) && add_type(module, &aa_function_spec, &function_type) &&
+        add_type(module, &aa_task_fields_spec, &task_fields_type) && add_type(module, &aa_function_spec, &function_type) &&
         add_type(module, &aa_lock_spec, &lock_type) &&
         add_type(module, &worker_spec, &worker_type) && add(module, "COPY", new_routine(aa_copy, NULL, 0, NULL)) &&
         add(module, "AWAIT_HANDLE", new_routine(aa_await_handle, NULL, 0, NULL)) &&

@@ -3,7 +3,6 @@
 
 #include <structmember.h>
 
-PyTypeObject *aa_task_fields_type;
 static PyObject *package_directory, *HELD;
 
 #define OBJECT_FIELD(field) {"_" #field, T_OBJECT_EX, offsetof(TaskFields, field), 0, NULL},

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("asyncaccel")
+
+
+def own_copy(error: BaseException) -> BaseException:
+    """An exception for one of several tasks, each of which adds its own note."""
+    try:
+        own = copy.copy(error)
+    except Exception:
+        return error
+    own.__cause__, own.__notes__ = error.__cause__, list(getattr(error, "__notes__", ()))
+    return own.with_traceback(error.__traceback__)
 
 
 class Report:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Generator
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from . import graph, process
+from .failure import own_copy
 from .operation import Group, Lane, Operation
 from .task import Task
 from .threads import host_threads
@@ -154,6 +154,4 @@ class Preparation(Generic[T]):
     def get(self) -> T:
         if self.error is None:
             return cast(T, self.value)
-        own = copy.copy(self.error)  # each task adds its own note
-        own.__notes__ = list(getattr(self.error, "__notes__", ()))
-        raise own.with_traceback(self.error.__traceback__) from self.error.__cause__
+        raise own_copy(self.error)

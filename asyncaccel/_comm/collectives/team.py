@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from ..._task import Procedure, Steps, Task, step
 from ..._task.environment import is_switched_on
 from ..._task.errors import CommError
+from ..._task.failure import own_copy
 from ..._task.internal import defer
 from ..channel import Route
-from ..endpoint import Claim, Endpoint, Mismatch, own_copy
+from ..endpoint import Claim, Endpoint, Mismatch
 from ..library import collectives_take_device, mpi
 from ..poller import as_comm_error, finalised_error, poller
 from ..roster import Roster

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..._task.errors import TaskCancelled
+from ..._task.failure import own_copy
 from .. import library
-from ..endpoint import own_copy
 from ..library import mpi, post_bytes
 from ..poller import as_comm_error, finalised_error, poller
 from ..staging import BYTE

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._task import Procedure, Steps, Task, step
+from ..._task.failure import own_copy
 from .. import library, staging
-from ..endpoint import own_copy
 from ..library import mpi, post_bytes
 from ..poller import finalised_error, poller
 from ..roster import Roster
