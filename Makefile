@@ -46,14 +46,14 @@ lint: setup
 docs: setup
 	$(BIN)/mkdocs build --strict
 
-# The native core's stress tests, without Python, under each sanitizer.
+# The native runtime's stress tests, without Python, under each sanitizer.
 sanitize: sanitize-thread sanitize-address,undefined
 sanitize-%:
 	mkdir -p build
 	for test in tests/native/*.c; do \
 		$(CC) -std=c11 -D_POSIX_C_SOURCE=200809L -O1 -g -Wall -Wextra -Werror -pthread \
-			-fsanitize=$* -fno-sanitize-recover=all -Iasyncaccel/_native -o build/stress-$* \
-			$$test $$(grep -L '"binding.h"' asyncaccel/_native/*.c) \
+			-fsanitize=$* -fno-sanitize-recover=all -Iasyncaccel/_native/runtime -o build/stress-$* \
+			$$test asyncaccel/_native/runtime/*.c \
 		&& setarch -R build/stress-$* || exit; \
 	done
 
@@ -73,7 +73,7 @@ $(VENV)/installed-tools: requirements-dev.txt | $(INSTALLED)
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
 
-$(CORE): $(INSTALLED) pyproject.toml setup.py $(wildcard asyncaccel/_native/*.[ch])
+$(CORE): $(INSTALLED) pyproject.toml setup.py $(wildcard asyncaccel/_native/*.[ch] asyncaccel/_native/runtime/*.[ch])
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	touch $@
 

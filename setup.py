@@ -9,8 +9,8 @@ setup(
     ext_modules=[
         Extension(
             "asyncaccel._native._core",
-            sources=sorted(glob("asyncaccel/_native/*.c")),
-            depends=sorted(glob("asyncaccel/_native/*.h")),
+            sources=sorted(glob("asyncaccel/_native/**/*.c", recursive=True)),
+            depends=sorted(glob("asyncaccel/_native/**/*.h", recursive=True)),
             include_dirs=[numpy.get_include()],
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_POSIX_C_SOURCE", "200809L")],
             extra_compile_args=["-std=c11", "-O3", "-pthread", "-fvisibility=hidden", "-Wextra"],

@@ -51,7 +51,7 @@ static PyObject *end_turn_at(PyObject *Py_UNUSED(module), PyObject *seconds) {
 static PyObject *spin(PyObject *Py_UNUSED(module), PyObject *awaited) {
     if (awaited != Py_None && !Py_IS_TYPE(awaited, aa_job_type)) return aa_wrong_arguments("spin");
     aa_job *job = awaited == Py_None ? NULL : &((Job *)awaited)->job;
-    aa_attend();
+    aa_expect_wait();
     int64_t began = aa_now();
     /* A small job on a worker that is awake ends sooner than the GIL could change hands. */
     while (job && aa_now() - began < AA_BUSY_NS)
@@ -103,7 +103,7 @@ static AA_FUNCTION(doze) {
     int64_t timeout = nanoseconds(args[1]);
     if (PyErr_Occurred()) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    aa_bell_doze(rings, timeout);
+    aa_wait_for_notification(rings, timeout);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }

@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <structmember.h>
 
-#include "core.h"
+#include "runtime/runtime.h"
 
 /* The headers of some later Pythons take these for immortal, which would crash their wheel on 3.11. */
 #undef Py_RETURN_NONE

@@ -39,7 +39,7 @@ PyType_Spec aa_routine_spec = {"asyncaccel._native.Routine", sizeof(Routine), 0,
 /* ---- Job ---- */
 
 void aa_want_job(PyObject *job) {
-    if (Py_IS_TYPE(job, aa_job_type) && !((Job *)job)->job.wanted) aa_want(&((Job *)job)->job);
+    if (Py_IS_TYPE(job, aa_job_type) && !((Job *)job)->job.notifies) aa_notify_on_completion(&((Job *)job)->job);
 }
 
 static PyObject *job_want(PyObject *self, PyObject *Py_UNUSED(nothing)) { return aa_want_job(self), Py_NewRef(Py_None); }

@@ -1,22 +1,22 @@
 /* The Python face of the core, on the stable ABI. _core.pyi documents it. */
 #include "binding.h"
 
-#include "program.h"
+#include "runtime/cpu_graph.h"
 
 #define DEFINE_TYPE(name) PyTypeObject *aa_##name##_type;
 AA_TYPES(DEFINE_TYPE)
 
-static AA_WITHOUT_ARGUMENTS(ring) { return aa_bell_ring(), Py_NewRef(Py_None); }
-static AA_WITHOUT_ARGUMENTS(clear_bell) { return aa_bell_clear(), Py_NewRef(Py_None); }
+static AA_WITHOUT_ARGUMENTS(ring) { return aa_notify(), Py_NewRef(Py_None); }
+static AA_WITHOUT_ARGUMENTS(clear_bell) { return aa_wakeup_clear(), Py_NewRef(Py_None); }
 static AA_WITHOUT_ARGUMENTS(busy_cores) { return PyLong_FromLong(aa_busy_cores()); }
-static AA_WITHOUT_ARGUMENTS(rings) { return PyLong_FromUnsignedLongLong(aa_bell_rings()); }
-static AA_WITHOUT_ARGUMENTS(bell_descriptor) { return PyLong_FromLong(aa_bell_descriptor()); }
+static AA_WITHOUT_ARGUMENTS(rings) { return PyLong_FromUnsignedLongLong(aa_notifications()); }
+static AA_WITHOUT_ARGUMENTS(bell_descriptor) { return PyLong_FromLong(aa_wakeup_descriptor()); }
 
 static AA_WITHOUT_ARGUMENTS(reset) {
     aa_graph_reset();
     aa_worker_reset();
-    aa_split_reset();
-    return aa_bell_open() ? Py_NewRef(Py_None) : PyErr_SetFromErrno(PyExc_OSError);
+    aa_pool_reset();
+    return aa_wakeup_open() ? Py_NewRef(Py_None) : PyErr_SetFromErrno(PyExc_OSError);
 }
 
 static PyMethodDef functions[] = {
@@ -59,7 +59,7 @@ static bool add_functions(PyObject *module) {
 static bool add_constants(PyObject *module) {
 #define ADD_WORD(name) add(module, #name, PyLong_FromLongLong(AA_##name))
     return add(module, "COPY", aa_new_routine(aa_copy, NULL, 0, NULL)) &&
-           add(module, "RUN_PASSES", aa_new_routine(aa_run_passes, NULL, 0, NULL)) &&
+           add(module, "RUN_PASSES", aa_new_routine(aa_run_graph, NULL, 0, NULL)) &&
            ADD_WORD(SUCCEEDED) && ADD_WORD(WITHDRAWN) && ADD_WORD(NO_THREAD) && ADD_WORD(NO_MEMORY);
 }
 

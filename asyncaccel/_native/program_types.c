@@ -1,7 +1,7 @@
-/* The Python face of program.h. _core.pyi documents it. */
+/* The Python face of cpu_graph.h. _core.pyi documents it. */
 #include "binding.h"
 
-#include "program.h"
+#include "runtime/cpu_graph.h"
 
 /* An offer has 15 bits for its count of shares. */
 #define MAX_CREW 16384
@@ -10,11 +10,11 @@
 
 typedef struct {
     PyObject_HEAD
-    aa_program *program;
+    aa_cpu_graph *program;
     PyObject *nodes; /* keeps the routines and their words alive */
 } Program;
 
-static bool read_node(PyObject *item, int32_t position, aa_node_plan *plan) {
+static bool read_node(PyObject *item, int32_t position, aa_graph_node *plan) {
     PyObject *work[4], *earlier;
     if (!PyArg_ParseTuple(item, "OOOOiO!", work, work + 1, work + 2, work + 3, &plan->priority, &PyTuple_Type, &earlier) ||
         !aa_read_work(work, &plan->work))
@@ -38,14 +38,14 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Py_ssize_t count = PyTuple_Size(nodes);
     if (count < 1 || count > INT32_MAX / 2 || threads < 1 || crew < threads || crew > MAX_CREW)
         return PyErr_Format(PyExc_ValueError, "no Program has %zd nodes, %d threads and a crew of %d", count, threads, crew);
-    aa_node_plan *plans = PyMem_Calloc((size_t)count, sizeof *plans);
+    aa_graph_node *plans = PyMem_Calloc((size_t)count, sizeof *plans);
     if (!plans) return PyErr_NoMemory();
     int32_t read = 0;
     while (read < count && read_node(PyTuple_GetItem(nodes, read), read, plans + read)) read++;
     Program *self = read == count ? (Program *)PyType_GenericAlloc(type, 0) : NULL;
     if (self) {
         self->nodes = Py_NewRef(nodes);
-        self->program = aa_program_new(plans, read, threads, crew);
+        self->program = aa_cpu_graph_new(plans, read, threads, crew);
     }
     for (Py_ssize_t k = 0; k < count; k++) PyMem_Free((void *)plans[k].earlier);
     PyMem_Free(plans);
@@ -55,7 +55,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 }
 
 static void program_dealloc(Program *self) {
-    if (self->program) aa_program_free(self->program);
+    if (self->program) aa_cpu_graph_free(self->program);
     Py_XDECREF(self->nodes);
     aa_free_object(self);
 }
@@ -67,7 +67,7 @@ PyType_Spec aa_program_spec = {"asyncaccel._native.Program", sizeof(Program), 0,
 
 typedef struct {
     PyObject_HEAD
-    aa_passes passes;
+    aa_graph_launch passes;
     PyObject *program, *words;
 } Passes;
 
@@ -78,8 +78,8 @@ static PyObject *passes_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     if (!PyArg_ParseTuple(args, "O!Li", aa_program_type, &program, &count, &priority)) return NULL;
     Passes *self = (Passes *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    aa_passes *passes = &self->passes;
-    *passes = (aa_passes){((Program *)program)->program, count, priority, -1, count};
+    aa_graph_launch *passes = &self->passes;
+    *passes = (aa_graph_launch){((Program *)program)->program, count, priority, -1, count};
     self->program = Py_NewRef(program);
     if (!(self->words = PyBytes_FromStringAndSize((const char *)&passes, sizeof passes))) Py_CLEAR(self);
     return (PyObject *)self;
@@ -92,7 +92,7 @@ static void passes_dealloc(Passes *self) {
 }
 
 static PyObject *passes_withdraw(Passes *self, PyObject *Py_UNUSED(nothing)) {
-    return PyBool_FromLong(aa_withdraw_passes(&self->passes));
+    return PyBool_FromLong(aa_withdraw_graph_launch(&self->passes));
 }
 
 static PyMethodDef passes_methods[] = {{"withdraw", (PyCFunction)passes_withdraw, METH_NOARGS, NULL}, {0}};

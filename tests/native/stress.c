@@ -1,4 +1,4 @@
-/* Stresses the native core without Python; `make sanitize` runs it under the sanitizers.
+/* Stresses the native runtime without Python; `make sanitize` runs it under the sanitizers.
  *
  * Jobs read their predecessors' plain, non-atomic results, so a hole in the ordering is a data race.
  */
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "core.h"
+#include "runtime.h"
 
 #define CHECK(condition) \
     if (!(condition)) fprintf(stderr, "line %d: %s\n", __LINE__, #condition), abort()
@@ -73,19 +73,19 @@ static void reap(void) {
     pthread_mutex_unlock(&reaping);
 }
 
-/* A lost ring would show as a wait of seconds. Only one thread may clear the pipe and sleep on it. */
+/* A lost notification would show as a wait of seconds. Only one thread may clear the pipe and sleep on it. */
 static void wait_for(node *awaited, bool as_event_loop) {
-    aa_want(&awaited->job);
+    aa_notify_on_completion(&awaited->job);
     for (;;) {
-        if (as_event_loop) aa_bell_clear();
-        uint64_t rings = aa_bell_rings();
+        if (as_event_loop) aa_wakeup_clear();
+        uint64_t seen = aa_notifications();
         reap();
         if (awaited->reaped) return;
         if (as_event_loop) {
-            CHECK(poll(&(struct pollfd){aa_bell_descriptor(), POLLIN, 0}, 1, 30000) == 1);
+            CHECK(poll(&(struct pollfd){aa_wakeup_descriptor(), POLLIN, 0}, 1, 30000) == 1);
         } else {
-            aa_bell_doze(rings, 30000000000);
-            CHECK(aa_bell_rings() != rings);
+            aa_wait_for_notification(seen, 30000000000);
+            CHECK(aa_notifications() != seen);
         }
     }
 }
@@ -117,7 +117,7 @@ static void *run_random_graphs(void *number) {
         node *nodes = calloc(NODES, sizeof *nodes);
         for (int k = 0; k < NODES; k++) {
             submit(&nodes[k], nodes, k, &seed);
-            if (rand_r(&seed) % 90 == 0) aa_attend();
+            if (rand_r(&seed) % 90 == 0) aa_expect_wait();
             if (rand_r(&seed) % 60 == 0) pause_for(rand_r(&seed) % 200); /* around when threads fall asleep */
         }
         for (int k = NODES - 1; k >= 0; k--) wait_for(&nodes[k], number == 0);
@@ -142,8 +142,8 @@ static int do_nothing(void *argument) { return argument != NULL; }
 int main(void) {
     static node nodes[2000];
     aa_worker_reset();
-    aa_split_reset();
-    CHECK(aa_bell_open());
+    aa_pool_reset();
+    CHECK(aa_wakeup_open());
     /* With a prologue it stands for a callback thread, which rests while nothing is waited for. */
     for (int k = 0; k < WORKERS; k++)
         workers[k] = aa_worker_new(1 + k % 3, 1 + k % 4, &(aa_call){do_nothing, NULL, false}, k == 0);
@@ -161,7 +161,7 @@ int main(void) {
     }
 
     /* Threads that have retired are started again. */
-    aa_bell_doze(aa_bell_rings(), AA_RETIRE_NS + AA_RETIRE_NS / 10);
+    aa_wait_for_notification(aa_notifications(), AA_RETIRE_NS + AA_RETIRE_NS / 10);
     submit_chain(nodes, 3, workers[3]);
     wait_for(&nodes[2], false);
 

@@ -1,7 +1,7 @@
 /* Jobs form a graph under one lock. No thread waits for a dependency: whoever ends a job readies its followers. */
 #include <stdlib.h>
 
-#include "core.h"
+#include "runtime.h"
 
 struct aa_worker {
     aa_job *heap;
@@ -25,13 +25,13 @@ static atomic_int running;
 static atomic_bool halted;
 static unsigned generation; /* counts forks */
 
-/* A thread that waits for a device competes with the submitter for the driver's locks. So during a run of so many
- * submissions in which nothing is waited for, it rests, and then catches up. */
+/* A thread that waits for a device competes with the submitter for the driver's locks, which slows a loop of launches down.
+ * So after LONG_RUN submissions with nobody waiting for a result, it rests for up to REST_NS, and then catches up. */
 #define LONG_RUN 8
 #define REST_NS 300000
-static atomic_int unattended; /* submissions since the last wait */
-static int wanted_jobs, resting;
-static pthread_cond_t attended;
+static atomic_int submissions_since_wait; /* stops counting at LONG_RUN */
+static int notifying_jobs, resting;
+static pthread_cond_t wait_expected;
 
 static void *serve(void *worker);
 
@@ -66,7 +66,7 @@ static aa_job *meld(aa_job *a, aa_job *b) {
 }
 
 /* Hands a job to its worker; false if the worker has no thread and cannot get one. */
-static bool offer(aa_job *job) {
+static bool enqueue(aa_job *job) {
     aa_worker *worker = job->worker;
     if (worker->ready >= worker->looking) {
         if (worker->sleeping) {
@@ -89,16 +89,16 @@ static bool is_skipped(const aa_job *job) { return job->stopped && !job->essenti
 /* For a job whose dependencies have ended: true if a thread will run it, false if it is over already. */
 static bool begin(aa_job *job) {
     if (job->work.routine && !is_skipped(job)) {
-        if (offer(job)) return true;
+        if (enqueue(job)) return true;
         job->error = AA_NO_THREAD;
     }
     job->started = job->ended = aa_now();
     return false;
 }
 
-/* Ends a job, and those after it that need no thread. True if the bell is to be rung. */
+/* Ends a job, and those after it that need no thread. True if the caller is to call aa_notify. */
 static bool end(aa_job *job) {
-    bool ring = false;
+    bool notify = false;
     for (job->left = NULL; job;) {
         aa_job *next = job->left;
         for (aa_edge *edge = job->followers; edge; edge = edge->next) {
@@ -108,8 +108,8 @@ static bool end(aa_job *job) {
         }
         job->worker->jobs--;
         destroy_if_unused(job->worker);
-        ring |= job->wanted || job->error;
-        wanted_jobs -= job->wanted;
+        notify |= job->notifies || job->error;
+        notifying_jobs -= job->notifies;
         job->right = NULL;
         job->status = job->error ? AA_FAILED : is_skipped(job) ? AA_SKIPPED : AA_SUCCEEDED;
         if (last_ended) last_ended->right = job;
@@ -117,14 +117,14 @@ static bool end(aa_job *job) {
         last_ended = job;
         job = next;
     }
-    return ring;
+    return notify;
 }
 
-static void rest_if_unattended(aa_worker *worker) {
+static void rest_if_nobody_waits(aa_worker *worker) {
     if (!waits_for_device(worker) || worker->heap->started < worker->rested_at) return;
     resting++;
     int64_t deadline = aa_now() + REST_NS;
-    while (unattended == LONG_RUN && !wanted_jobs && aa_wait_until(&attended, &lock, deadline)) {}
+    while (submissions_since_wait == LONG_RUN && !notifying_jobs && aa_wait_until(&wait_expected, &lock, deadline)) {}
     resting--;
     worker->rested_at = submitted;
 }
@@ -145,7 +145,7 @@ static bool wait_for_job(aa_worker *worker) {
         }
         worker->wakeups--;
     }
-    if (worker->heap) rest_if_unattended(worker);
+    if (worker->heap) rest_if_nobody_waits(worker);
     return worker->heap && !halted;
 }
 
@@ -181,7 +181,7 @@ static void *serve(void *argument) {
         worker->looking++, running--;
         if (end(job)) {
             pthread_mutex_unlock(&lock);
-            aa_bell_ring();
+            aa_notify();
             aa_lock(&lock);
         }
     }
@@ -225,7 +225,7 @@ void aa_submit(aa_job *job, aa_edge *edges, int64_t edge_count) {
     aa_lock(&lock);
     job->started = submitted++;
     job->worker->jobs++;
-    if (waits_for_device(job->worker) && unattended < LONG_RUN) unattended++;
+    if (waits_for_device(job->worker) && submissions_since_wait < LONG_RUN) submissions_since_wait++;
     for (aa_edge *edge = edges; edge < edges + edge_count; edge++) {
         aa_job *earlier = edge->job;
         if (aa_has_ended(earlier)) {
@@ -236,26 +236,26 @@ void aa_submit(aa_job *job, aa_edge *edges, int64_t edge_count) {
             job->unmet++;
         }
     }
-    bool ring = !job->unmet && !begin(job) && end(job);
+    bool notify = !job->unmet && !begin(job) && end(job);
     pthread_mutex_unlock(&lock);
-    if (ring) aa_bell_ring();
+    if (notify) aa_notify();
 }
 
-void aa_attend(void) {
-    if (!unattended || atomic_exchange(&unattended, 0) < LONG_RUN) return;
+void aa_expect_wait(void) {
+    if (!submissions_since_wait || atomic_exchange(&submissions_since_wait, 0) < LONG_RUN) return;
     aa_lock(&lock);
-    if (resting) pthread_cond_broadcast(&attended);
+    if (resting) pthread_cond_broadcast(&wait_expected);
     pthread_mutex_unlock(&lock);
 }
 
-void aa_want(aa_job *job) {
+void aa_notify_on_completion(aa_job *job) {
     aa_lock(&lock);
-    bool ring = !job->wanted && aa_has_ended(job);
-    wanted_jobs += !job->wanted && !ring;
-    job->wanted = true;
+    bool notify = !job->notifies && aa_has_ended(job);
+    notifying_jobs += !job->notifies && !notify;
+    job->notifies = true;
     pthread_mutex_unlock(&lock);
-    aa_attend();
-    if (ring) aa_bell_ring();
+    aa_expect_wait();
+    if (notify) aa_notify();
 }
 
 bool aa_withdraw(aa_job *job) {
@@ -281,7 +281,8 @@ bool aa_halt(int64_t timeout) {
     aa_lock(&lock);
     halted = true;
     pthread_mutex_unlock(&lock);
-    for (int64_t deadline = aa_now() + timeout; running && aa_now() < deadline;) aa_bell_doze(aa_bell_rings(), 1000000);
+    for (int64_t deadline = aa_now() + timeout; running && aa_now() < deadline;)
+        aa_wait_for_notification(aa_notifications(), 1000000);
     return !running;
 }
 
@@ -292,7 +293,7 @@ void aa_worker_reset(void) {
     first_ended = last_ended = NULL;
     running = 0;
     aa_forget_running_jobs();
-    wanted_jobs = resting = 0;
-    aa_init_condition(&attended);
+    notifying_jobs = resting = 0;
+    aa_init_condition(&wait_expected);
     generation++;
 }

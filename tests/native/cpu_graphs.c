@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "program.h"
+#include "cpu_graph.h"
 
 #define CHECK(condition) \
     if (!(condition)) fprintf(stderr, "line %d: %s\n", __LINE__, #condition), abort()
@@ -46,13 +46,13 @@ static int64_t add_partials(const void *words, int64_t chunks, int64_t stride, v
 
 static aa_routine plain = {visit, NULL, 0, -1}, summing = {visit, add_partials, sizeof(int64_t), -1};
 
-static void *withdraw_soon(void *passes) {
+static void *withdraw_soon(void *launch) {
     nap(500);
-    CHECK(aa_withdraw_passes(passes));
+    CHECK(aa_withdraw_graph_launch(launch));
     return NULL;
 }
 
-static void run_job(aa_program *program, node *nodes, int count, unsigned *seed) {
+static void run_job(aa_cpu_graph *graph, node *nodes, int count, unsigned *seed) {
     enum { ENDS, FAILS, IS_WITHDRAWN } fate = rand_r(seed) % 3;
     int64_t times = fate == IS_WITHDRAWN ? INT64_MAX : 1 + rand_r(seed) % 40;
     int culprit = rand_r(seed) % count;
@@ -62,16 +62,16 @@ static void run_job(aa_program *program, node *nodes, int count, unsigned *seed)
         self->fails_in_pass = fate == FAILS && self == nodes + culprit ? 1 + rand_r(seed) % times : 0;
         self->naps_in_pass = rand_r(seed) % 60;
     }
-    aa_passes passes = {program, times, rand_r(seed) % 2, -1, times}, *words = &passes;
+    aa_graph_launch launch = {graph, times, rand_r(seed) % 2, -1, times}, *words = &launch;
     pthread_t withdrawer;
-    if (fate == IS_WITHDRAWN) CHECK(!pthread_create(&withdrawer, NULL, withdraw_soon, &passes));
-    int64_t error = aa_run_passes(&words, 0, 1, NULL);
+    if (fate == IS_WITHDRAWN) CHECK(!pthread_create(&withdrawer, NULL, withdraw_soon, &launch));
+    int64_t error = aa_run_graph(&words, 0, 1, NULL);
     if (fate == IS_WITHDRAWN) pthread_join(withdrawer, NULL);
 
-    int64_t begun = times - passes.not_begun;
+    int64_t begun = times - launch.not_begun;
     CHECK(error == (fate == ENDS ? 0 : fate == FAILS ? FAILURE : AA_WITHDRAWN));
-    CHECK(fate != ENDS || (begun == times && !aa_withdraw_passes(&passes)));
-    CHECK(fate != FAILS || (passes.failed_node == culprit && begun == nodes[culprit].fails_in_pass));
+    CHECK(fate != ENDS || (begun == times && !aa_withdraw_graph_launch(&launch)));
+    CHECK(fate != FAILS || (launch.failed_node == culprit && begun == nodes[culprit].fails_in_pass));
     for (node *self = nodes; self < nodes + count; self++)
         for (int64_t index = 0; index < self->count; index++)
             CHECK(self->cells[index] == begun || (fate == FAILS && self->cells[index] == begun - 1));
@@ -79,11 +79,11 @@ static void run_job(aa_program *program, node *nodes, int count, unsigned *seed)
 
 static void *run_graphs(void *first_seed) {
     unsigned seed = (unsigned)(uintptr_t)first_seed;
-    for (int graph = 0; graph < GRAPHS; graph++) {
+    for (int round = 0; round < GRAPHS; round++) {
         int count = 1 + rand_r(&seed) % MOST_NODES, threads = 1 + rand_r(&seed) % 4;
-        bool is_chain = graph % 3 == 0;
+        bool is_chain = round % 3 == 0;
         node *nodes = calloc((size_t)count, sizeof *nodes);
-        aa_node_plan plans[MOST_NODES];
+        aa_graph_node graph_nodes[MOST_NODES];
         for (int k = 0; k < count; k++) {
             node *self = &nodes[k];
             self->nodes = nodes;
@@ -95,12 +95,12 @@ static void *run_graphs(void *first_seed) {
                 self->phases[1] = self->phases[2] = self->count / 3, self->phases[3] = self->count;
                 work.phases = self->phases, work.count = 3;
             }
-            plans[k] = (aa_node_plan){work, graph % 2 ? rand_r(&seed) % 3 : 0, self->before_count, self->before};
+            graph_nodes[k] = (aa_graph_node){work, round % 2 ? rand_r(&seed) % 3 : 0, self->before_count, self->before};
         }
-        aa_program *program = aa_program_new(plans, count, threads, threads + rand_r(&seed) % 2);
-        CHECK(program);
-        for (int job = 0; job < JOBS; job++) run_job(program, nodes, count, &seed);
-        aa_program_free(program);
+        aa_cpu_graph *graph = aa_cpu_graph_new(graph_nodes, count, threads, threads + rand_r(&seed) % 2);
+        CHECK(graph);
+        for (int job = 0; job < JOBS; job++) run_job(graph, nodes, count, &seed);
+        aa_cpu_graph_free(graph);
         free(nodes);
     }
     return NULL;
@@ -108,9 +108,9 @@ static void *run_graphs(void *first_seed) {
 
 int main(int argument_count, char **arguments) {
     uintptr_t seed = argument_count > 1 ? (uintptr_t)atoi(arguments[1]) * RUNNERS : 0;
-    aa_split_reset();
+    aa_pool_reset();
     pthread_t runners[RUNNERS];
     for (int k = 0; k < RUNNERS; k++) CHECK(!pthread_create(&runners[k], NULL, run_graphs, (void *)(seed + (uintptr_t)k)));
     for (int k = 0; k < RUNNERS; k++) pthread_join(runners[k], NULL);
-    puts("programs: ok");
+    puts("CPU graphs: ok");
 }

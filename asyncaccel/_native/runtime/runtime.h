@@ -8,14 +8,14 @@
 
 #define AA_CACHE_LINE 64
 
-/* How long a thread looks for more work before it sleeps. */
+/* How long an idle thread polls for work before it sleeps. */
 #define AA_SPIN_NS 50000
-/* For how much of that it keeps its core, rather than yield it between looks. */
+/* For how much of that it keeps its core, rather than yield it between polls. */
 #define AA_BUSY_NS 1500
 /* How long it sleeps before it exits. */
 #define AA_RETIRE_NS INT64_C(2000000000)
 
-/* Error words of the core itself. A routine's own words are any others but 0. */
+/* The runtime's own error codes. A routine may return any other; 0 is success. */
 #define AA_NO_THREAD INT64_MIN
 #define AA_NO_MEMORY (INT64_MIN + 1)
 #define AA_WITHDRAWN (INT64_MIN + 2)
@@ -25,7 +25,7 @@
 int64_t aa_now(void);
 /* One pause in a wait that has spun since `began`. False once it is time to sleep instead. */
 bool aa_spin_again(int64_t began, int64_t limit);
-/* These let a spinner tell our own work from other programs'. */
+/* A slow yield means that other programs compete for the core only if none of our jobs ran meanwhile. These record that. */
 void aa_note_job_start(int cores);
 void aa_note_job_end(int cores, int64_t started, int64_t ended);
 void aa_forget_running_jobs(void);
@@ -40,17 +40,17 @@ void aa_init_condition(pthread_cond_t *);
 bool aa_wait_until(pthread_cond_t *, pthread_mutex_t *, int64_t deadline);
 bool aa_start_thread(void *(*main)(void *), void *argument);
 
-/* ---- bell.c: tells event loops and blocked threads that there is something to reap ---- */
+/* ---- wakeup.c: tells event loops and blocked threads that there is something to reap ---- */
 
-bool aa_bell_open(void);
-int aa_bell_descriptor(void);
-void aa_bell_ring(void);
-void aa_bell_clear(void);
-uint64_t aa_bell_rings(void);
-/* Sleeps until the bell has rung more than `rings` times, or for `timeout` nanoseconds. */
-void aa_bell_doze(uint64_t rings, int64_t timeout);
+bool aa_wakeup_open(void);
+int aa_wakeup_descriptor(void);
+void aa_notify(void);
+void aa_wakeup_clear(void);
+uint64_t aa_notifications(void);
+/* Sleeps until aa_notifications() exceeds `seen`, or for `timeout` nanoseconds. */
+void aa_wait_for_notification(uint64_t seen, int64_t timeout);
 
-/* ---- split.c: runs one index range on the shared pool of threads ---- */
+/* ---- parallel_for.c: runs one index range on the shared pool of threads ---- */
 
 typedef int64_t (*aa_chunk_fn)(const void *words, int64_t begin, int64_t end, void *partial);
 typedef int64_t (*aa_merge_fn)(const void *words, int64_t chunks, int64_t stride, void *partials);
@@ -63,7 +63,7 @@ typedef struct {
 } aa_routine;
 
 typedef struct {
-    aa_routine *routine; /* none for a marker */
+    aa_routine *routine; /* NULL for a marker, which runs nothing and only orders other work */
     const void *words;
     const int64_t *phases; /* if given, `count` + 1 boundaries of ranges that run one after another */
     int64_t count, grain;
@@ -75,23 +75,24 @@ typedef struct {
 } aa_scratch;
 
 int64_t aa_run(const aa_work *, int threads, int priority, aa_scratch *);
-void aa_split_reset(void);
+void aa_pool_reset(void);
 int64_t aa_chunk_size(const aa_work *, int64_t count, int threads);
 
 /* A request for threads of the pool. Each that comes calls `join`; the first to return closes the request. */
-typedef struct aa_team {
-    void (*join)(struct aa_team *, int arrival);
+typedef struct aa_helper_request {
+    void (*join)(struct aa_helper_request *, int arrival);
     int priority, wanted, joined;
     atomic_int helpers;
     atomic_bool is_open;
-    struct aa_team *next;
+    struct aa_helper_request *next;
     int leaders_core;
-} aa_team;
+} aa_helper_request;
 
-/* Asks for helpers until the team has `wanted` of them. May be repeated. */
-void aa_call_helpers(aa_team *);
+/* Asks for helpers until `wanted` of them have joined. May be repeated. */
+void aa_call_helpers(aa_helper_request *);
 /* Returns once all have left. */
-void aa_dismiss_helpers(aa_team *);
+void aa_dismiss_helpers(aa_helper_request *);
+/* Whether a more urgent request is open, so that a helper working at `priority` should go back to the pool. */
 bool aa_helpers_needed_before(int priority);
 
 /* ---- worker.c: starts each job when the jobs before it have ended ---- */
@@ -118,7 +119,7 @@ struct aa_job {
     _Atomic uint8_t status;
     bool essential; /* runs even after a failure, and still passes the failure on */
     bool stopped;   /* withdrawn, or downstream of a failure */
-    bool wanted;    /* its end rings the bell */
+    bool notifies;  /* its end calls aa_notify, as that of a failed job always does */
 };
 
 /* `int function(void *argument)`, called by each of a worker's threads as it starts. */
@@ -141,9 +142,9 @@ void aa_worker_release(aa_worker *);
 
 /* On entry `edges[k].job` are the earlier jobs. The job and the edges must live until it is reaped. */
 void aa_submit(aa_job *, aa_edge *edges, int64_t edge_count);
-void aa_want(aa_job *);
-/* Somebody is about to wait for a job without `aa_want`. */
-void aa_attend(void);
+void aa_notify_on_completion(aa_job *);
+/* Call before waiting for a job without aa_notify_on_completion, so that workers stop delaying their waits for devices. */
+void aa_expect_wait(void);
 bool aa_withdraw(aa_job *);
 /* Takes the ended jobs, linked through `right`, each after those it depended on. */
 aa_job *aa_reap(void);

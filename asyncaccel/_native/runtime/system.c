@@ -5,7 +5,7 @@
 #include <signal.h>
 #include <time.h>
 
-#include "core.h"
+#include "runtime.h"
 
 #define NS_PER_SECOND 1000000000
 
@@ -17,6 +17,7 @@ int64_t aa_now(void) {
 
 /* A yield that takes longer than this gave a whole time slice away. */
 #define LOST_SLICE_NS 500000
+/* For how long threads then sleep instead of yielding. */
 #define CROWDED_NS 100000000
 
 static _Atomic int64_t crowded_until, last_loss, last_long_job;
@@ -40,7 +41,8 @@ void aa_note_job_end(int cores, int64_t started, int64_t ended) {
     jobs_running--;
 }
 
-/* Beside a program that never sleeps, each yield costs milliseconds, while a sleeper is woken at once. */
+/* If the core is shared with a process that never sleeps, each yield gives that process a time slice of milliseconds,
+ * whereas a sleeping thread is woken at once. So when yields turn out slow, callers are told to sleep for a while. */
 bool aa_spin_again(int64_t began, int64_t limit) {
     int64_t before = aa_now();
     if (before - began < AA_BUSY_NS) return true;
@@ -48,7 +50,7 @@ bool aa_spin_again(int64_t began, int64_t limit) {
     sched_yield();
     int64_t after = aa_now();
     if (after - before > LOST_SLICE_NS && before > last_long_job && !jobs_running) {
-        /* Once is an accident. */
+        /* Any process that runs briefly can make one yield slow. Only a second, soon after, shows lasting competition. */
         int64_t previous = atomic_exchange(&last_loss, after);
         if (previous < before && before - previous < CROWDED_NS / 10) crowded_until = after + CROWDED_NS;
     }
@@ -70,7 +72,7 @@ int aa_current_core(void) { return -1; }
 void aa_leave_core(int core) { (void)core; }
 #endif
 
-/* Our locks are held for nanoseconds, and sleeping on one costs both sides microseconds. */
+/* Tries for a while before it blocks: our locks are held for nanoseconds, and sleeping on one costs both sides microseconds. */
 void aa_lock(pthread_mutex_t *mutex) {
     for (int attempt = 0; attempt < 100; attempt++) {
         if (pthread_mutex_trylock(mutex) == 0) return;

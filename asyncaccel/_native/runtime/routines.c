@@ -1,7 +1,7 @@
 /* The routines that need no compiler at run time. */
 #include <string.h>
 
-#include "core.h"
+#include "runtime.h"
 
 typedef struct {
     char *dst;

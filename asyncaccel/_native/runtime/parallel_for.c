@@ -6,43 +6,44 @@
 #include <limits.h>
 #include <stdlib.h>
 
-#include "core.h"
+#include "runtime.h"
 
-#define MAX_SHARES 64
+#define MAX_PARTITIONS 64
 #define CHUNKS_PER_THREAD 8
 #define MAX_PARTIALS 4096
-/* Clearing and folding a chunk's totals costs as much as a few hundred simple indices. */
+/* Clearing and merging a chunk's partial result costs as much as a few hundred simple indices, so reductions get fewer chunks. */
 #define SHORT_REDUCTION_CHUNK 2048
-/* Work shorter than this ends before a helper pays for itself. */
+/* On work shorter than this, calling a helper costs more time than the helper saves. */
 #define WORTH_SHARING_NS 8000
 
-/* Each thread starts on a share of its own, to meet the same data in every launch, and then takes from others. */
+/* Consecutive chunks. Each thread starts on its own partition, whose data may still be in its cache from the last launch,
+ * and then takes chunks from the others. */
 typedef struct {
     _Alignas(AA_CACHE_LINE) _Atomic int64_t next;
     int64_t end;
-} share;
+} partition;
 
-typedef struct team {
-    aa_team request; /* first, so that a request is its team */
+typedef struct {
+    aa_helper_request request; /* first, so that a pointer to it is one to the loop */
     const aa_work *work;
     int64_t begin, end, chunk_size, stride;
     char *partials;
-    int share_count;
+    int partition_count;
     _Atomic int64_t error;
-    share shares[MAX_SHARES];
-} team;
+    partition partitions[MAX_PARTITIONS];
+} parallel_loop;
 
 static pthread_mutex_t lock;
-static pthread_cond_t team_opened, helper_left;
-static _Atomic(aa_team *) open_teams; /* most urgent first */
+static pthread_cond_t request_opened, helper_left;
+static _Atomic(aa_helper_request *) open_requests; /* most urgent first */
 static atomic_int most_urgent = INT_MAX;
 static int pool_size, sleeping;
 
-void aa_split_reset(void) {
+void aa_pool_reset(void) {
     pthread_mutex_init(&lock, NULL);
-    aa_init_condition(&team_opened);
+    aa_init_condition(&request_opened);
     aa_init_condition(&helper_left);
-    open_teams = NULL;
+    open_requests = NULL;
     most_urgent = INT_MAX;
     pool_size = sleeping = 0;
 }
@@ -60,35 +61,35 @@ int64_t aa_chunk_size(const aa_work *work, int64_t count, int threads) {
         int64_t per_thread = count / threads / SHORT_REDUCTION_CHUNK;
         size = divide_up(count, threads * (per_thread > 2 ? per_thread : 2));
     }
-    return size > 4 * AA_CACHE_LINE ? divide_up(size, AA_CACHE_LINE) * AA_CACHE_LINE : size; /* whole vectors */
+    return size > 4 * AA_CACHE_LINE ? divide_up(size, AA_CACHE_LINE) * AA_CACHE_LINE : size; /* whole SIMD vectors */
 }
 
-/* Runs one chunk of a share, if any is left, and gives the number of its indices. */
-static int64_t run_chunk(team *team, share *share) {
-    if (team->error || share->next >= share->end) return 0;
-    int64_t chunk = share->next++;
-    if (chunk >= share->end) return 0;
-    int64_t begin = team->begin + chunk * team->chunk_size;
-    int64_t size = team->end - begin < team->chunk_size ? team->end - begin : team->chunk_size;
-    void *partial = team->partials ? team->partials + chunk * team->stride : NULL;
-    int64_t error = team->work->routine->chunk(team->work->words, begin, begin + size, partial);
-    if (error) atomic_compare_exchange_strong(&team->error, &(int64_t){0}, error);
+/* Runs one chunk of a partition, if any is left, and gives the number of its indices. */
+static int64_t run_chunk(parallel_loop *loop, partition *partition) {
+    if (loop->error || partition->next >= partition->end) return 0;
+    int64_t chunk = partition->next++;
+    if (chunk >= partition->end) return 0;
+    int64_t begin = loop->begin + chunk * loop->chunk_size;
+    int64_t size = loop->end - begin < loop->chunk_size ? loop->end - begin : loop->chunk_size;
+    void *partial = loop->partials ? loop->partials + chunk * loop->stride : NULL;
+    int64_t error = loop->work->routine->chunk(loop->work->words, begin, begin + size, partial);
+    if (error) atomic_compare_exchange_strong(&loop->error, &(int64_t){0}, error);
     return size;
 }
 
-static void run_shares(aa_team *request, int first) {
-    team *joined = (team *)request;
-    for (int k = 0; k < joined->share_count; k++)
-        while (run_chunk(joined, &joined->shares[(first + k) % joined->share_count])) {}
+static void run_partitions(aa_helper_request *request, int first) {
+    parallel_loop *joined = (parallel_loop *)request;
+    for (int k = 0; k < joined->partition_count; k++)
+        while (run_chunk(joined, &joined->partitions[(first + k) % joined->partition_count])) {}
 }
 
-static void close_team(aa_team *closing) {
+static void close_request(aa_helper_request *closing) {
     if (!closing->is_open) return;
     closing->is_open = false;
-    if (open_teams == closing) open_teams = closing->next;
-    for (aa_team *before = open_teams; before; before = before->next)
+    if (open_requests == closing) open_requests = closing->next;
+    for (aa_helper_request *before = open_requests; before; before = before->next)
         if (before->next == closing) before->next = closing->next;
-    most_urgent = open_teams ? open_teams->priority : INT_MAX;
+    most_urgent = open_requests ? open_requests->priority : INT_MAX;
 }
 
 bool aa_helpers_needed_before(int priority) { return most_urgent < priority; }
@@ -96,28 +97,28 @@ bool aa_helpers_needed_before(int priority) { return most_urgent < priority; }
 static void *help(void *unused) {
     (void)unused;
     aa_lock(&lock);
-    for (bool needed = true; needed || open_teams;) {
-        aa_team *team = open_teams;
-        if (team) {
-            int arrival = team->joined = team->joined % team->wanted + 1;
-            if (++team->helpers == team->wanted) close_team(team);
-            int leaders_core = team->leaders_core;
+    for (bool needed = true; needed || open_requests;) {
+        aa_helper_request *request = open_requests;
+        if (request) {
+            int arrival = request->joined = request->joined % request->wanted + 1;
+            if (++request->helpers == request->wanted) close_request(request);
+            int leaders_core = request->leaders_core;
             pthread_mutex_unlock(&lock);
             /* A thread is often woken on its waker's core, and the system takes milliseconds to move it. */
             if (aa_current_core() == leaders_core) aa_leave_core(leaders_core);
-            team->join(team, arrival);
+            request->join(request, arrival);
             aa_lock(&lock);
-            close_team(team);
-            team->helpers--; /* the leader may now return, and the team is on its stack */
+            close_request(request);
+            request->helpers--; /* the last use: the leader may now return, and the request may be on its stack */
             pthread_cond_broadcast(&helper_left);
             continue;
         }
         pthread_mutex_unlock(&lock);
-        for (int64_t began = aa_now(); !open_teams && aa_spin_again(began, AA_SPIN_NS);) {}
+        for (int64_t began = aa_now(); !open_requests && aa_spin_again(began, AA_SPIN_NS);) {}
         aa_lock(&lock);
-        if (open_teams) continue;
+        if (open_requests) continue;
         sleeping++;
-        needed = aa_wait_until(&team_opened, &lock, aa_now() + AA_RETIRE_NS);
+        needed = aa_wait_until(&request_opened, &lock, aa_now() + AA_RETIRE_NS);
         sleeping--;
     }
     pool_size--;
@@ -125,7 +126,7 @@ static void *help(void *unused) {
     return NULL;
 }
 
-void aa_call_helpers(aa_team *opening) {
+void aa_call_helpers(aa_helper_request *opening) {
     aa_lock(&lock);
     if (opening->is_open || opening->helpers >= opening->wanted) {
         pthread_mutex_unlock(&lock);
@@ -133,62 +134,64 @@ void aa_call_helpers(aa_team *opening) {
     }
     opening->is_open = true;
     opening->leaders_core = aa_current_core();
-    aa_team *before = NULL;
-    for (aa_team *other = open_teams; other && other->priority <= opening->priority; other = other->next) before = other;
-    opening->next = before ? before->next : open_teams;
+    aa_helper_request *before = NULL;
+    for (aa_helper_request *other = open_requests; other && other->priority <= opening->priority; other = other->next)
+        before = other;
+    opening->next = before ? before->next : open_requests;
     if (before) before->next = opening;
-    else open_teams = opening;
-    most_urgent = open_teams->priority;
+    else open_requests = opening;
+    most_urgent = open_requests->priority;
     while (pool_size < opening->wanted && aa_start_thread(help, NULL)) pool_size++;
     bool wake = sleeping > 0;
     pthread_mutex_unlock(&lock);
-    if (wake) pthread_cond_broadcast(&team_opened);
+    if (wake) pthread_cond_broadcast(&request_opened);
 }
 
-void aa_dismiss_helpers(aa_team *team) {
+void aa_dismiss_helpers(aa_helper_request *request) {
     aa_lock(&lock);
-    close_team(team);
-    team->wanted = 0; /* or a helper that is still there could call others */
+    close_request(request);
+    request->wanted = 0; /* otherwise a helper that has not left yet could reopen the request */
     pthread_mutex_unlock(&lock);
-    for (int64_t began = aa_now(); team->helpers && aa_spin_again(began, 4 * AA_SPIN_NS);) {}
-    if (!team->helpers) return;
+    for (int64_t began = aa_now(); request->helpers && aa_spin_again(began, 4 * AA_SPIN_NS);) {}
+    if (!request->helpers) return;
     aa_lock(&lock);
-    while (team->helpers) pthread_cond_wait(&helper_left, &lock);
+    while (request->helpers) pthread_cond_wait(&helper_left, &lock);
     pthread_mutex_unlock(&lock);
 }
 
 static int64_t run_range(const aa_work *work, int64_t begin, int64_t end, int threads, int priority, char *partials,
                          int64_t stride) {
-    team team; /* not cleared: the unused shares are most of it */
-    team.work = work, team.begin = begin, team.end = end, team.partials = partials, team.stride = stride;
-    team.chunk_size = aa_chunk_size(work, end - begin, threads);
-    int64_t chunks = divide_up(end - begin, team.chunk_size);
+    parallel_loop loop; /* not cleared: the unused partitions are most of it */
+    loop.work = work, loop.begin = begin, loop.end = end, loop.partials = partials, loop.stride = stride;
+    loop.chunk_size = aa_chunk_size(work, end - begin, threads);
+    int64_t chunks = divide_up(end - begin, loop.chunk_size);
     if (chunks <= 1) return chunks ? work->routine->chunk(work->words, begin, end, partials) : 0;
 
     int wanted = (chunks < threads ? (int)chunks : threads) - 1;
-    team.request = (aa_team){.join = run_shares, .priority = priority, .wanted = wanted};
-    team.share_count = wanted < MAX_SHARES ? wanted + 1 : MAX_SHARES;
-    atomic_init(&team.error, 0);
-    int64_t share_size = divide_up(chunks, team.share_count);
-    for (int k = 0; k < team.share_count; k++) {
-        atomic_init(&team.shares[k].next, k * share_size);
-        team.shares[k].end = (k + 1) * share_size < chunks ? (k + 1) * share_size : chunks;
+    loop.request = (aa_helper_request){.join = run_partitions, .priority = priority, .wanted = wanted};
+    loop.partition_count = wanted < MAX_PARTITIONS ? wanted + 1 : MAX_PARTITIONS;
+    atomic_init(&loop.error, 0);
+    int64_t partition_size = divide_up(chunks, loop.partition_count);
+    for (int k = 0; k < loop.partition_count; k++) {
+        atomic_init(&loop.partitions[k].next, k * partition_size);
+        loop.partitions[k].end = (k + 1) * partition_size < chunks ? (k + 1) * partition_size : chunks;
     }
 
     float estimate = work->routine->ns_per_index;
     bool can_share = wanted > 0;
     bool shared = can_share && (estimate < 0 || estimate * (float)(end - begin) > WORTH_SHARING_NS);
-    if (shared) aa_call_helpers(&team.request);
+    if (shared) aa_call_helpers(&loop.request);
     int64_t started = aa_now(), own_indices = 0;
-    for (int k = 0; k < team.share_count; k++)
-        for (int64_t size; (size = run_chunk(&team, &team.shares[k]));) {
+    for (int k = 0; k < loop.partition_count; k++)
+        for (int64_t size; (size = run_chunk(&loop, &loop.partitions[k]));) {
             own_indices += size;
-            /* The estimate came from other arguments, and may be far too low. */
-            if (can_share && !shared && aa_now() - started > 2 * WORTH_SHARING_NS) aa_call_helpers(&team.request), shared = true;
+            /* The estimate is from the last run, whose arguments may have made each index far cheaper. Then call helpers late. */
+            if (can_share && !shared && aa_now() - started > 2 * WORTH_SHARING_NS)
+                aa_call_helpers(&loop.request), shared = true;
         }
     if (own_indices) work->routine->ns_per_index = (float)(aa_now() - started) / (float)own_indices;
-    if (shared) aa_dismiss_helpers(&team.request);
-    return team.error;
+    if (shared) aa_dismiss_helpers(&loop.request);
+    return loop.error;
 }
 
 static bool reserve(aa_scratch *scratch, int64_t size) {
