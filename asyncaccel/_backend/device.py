@@ -216,7 +216,7 @@ class Backend(ABC):
         """As `launch`, and combine what the kernel returns; the result is that, or `out`.
 
         With `partial` (and no `out`) the result is a tuple with a host array for each value, to be
-        combined across ranks: 0-d, or the limbs of an exact sum. The operation's `outcome`
+        combined across ranks: 0-d, or the limbs of an exact sum. The operation's `reduction`
         then says whether the kernel returned a tuple.
         """
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, TypeAlias
 
-from .._kernel.cuda import MAX_BLOCK
+from .._kernel.cuda_abi import MAX_BLOCK
 
 Dim3: TypeAlias = tuple[int, int, int]
 

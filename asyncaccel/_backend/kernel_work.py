@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from .. import _native
 from .._kernel import Kernel
 from .._kernel.access import Access
-from .._kernel.cuda import MAX_BLOCK
+from .._kernel.cuda_abi import MAX_BLOCK
 from .._kernel.extents import LIMIT, Irregular, regular
 from .._kernel.frozen import rebuild_tuple
-from .._kernel.recipe import Ops, Outcome, Recipe, listed
 from .._kernel.signature import READ_ONLY, parse, unsupported_dtype
+from .._kernel.spec import KernelSpec, Ops, ReductionLayout, listed
 from .._task import Operation, Preparation
 from .._task.declared import Declared, operands_in, split_operands
 from .arrays import as_array, is_array
@@ -35,8 +35,8 @@ class Target(NamedTuple):
     #: These two are for `_native.pack`. The CPU has neither.
     gpu: int | None
     describe: Callable[[Any], tuple[Any, ...]] | None
-    #: Takes the recipe and the signature of the words before the arguments. Runs off the loop.
-    build: Callable[[Recipe, tuple[Any, ...]], Any]
+    #: Takes the spec and the signature of the words before the arguments. Runs off the loop.
+    build: Callable[[KernelSpec, tuple[Any, ...]], Any]
 
 
 class Placed(NamedTuple):
@@ -50,9 +50,9 @@ class Placed(NamedTuple):
 class _Variant(Preparation[Any]):
     """A kernel's code for one target and one set of argument types."""
 
-    def __init__(self, target: Target, recipe: Recipe, leading: tuple[Any, ...]) -> None:
-        self.access = Access(recipe.body, recipe.arguments, leading)
-        super().__init__(partial(target.build, recipe, leading))
+    def __init__(self, target: Target, spec: KernelSpec, hidden_params: tuple[Any, ...]) -> None:
+        self.access = Access(spec.body, spec.arguments, hidden_params)
+        super().__init__(partial(target.build, spec, hidden_params))
 
 
 class KernelWork(Operation):
@@ -86,9 +86,9 @@ class KernelWork(Operation):
         An irregular extent has no words yet: the subclass must call `prepare_plan`.
         """
         if type(extent) is int and 0 <= extent < LIMIT:
-            leading, extent_words, count = _LINE, _pack_line(0, extent), extent
+            hidden_params, extent_words, count = _LINE, _pack_line(0, extent), extent
         else:
-            leading, extent_words, count = _pack_extent(extent)
+            hidden_params, extent_words, count = _pack_extent(extent)
         try:
             signature, words = _native.pack(args, target.describe, target.gpu)
         except LookupError:
@@ -99,11 +99,11 @@ class KernelWork(Operation):
         if out is not None:
             array = as_array(out, "out=")
             _, destination, out_words = _pack_foreign((array,), target)
-            self._out, leading = (out, array), destination + leading
+            self._out, hidden_params = (out, array), destination + hidden_params
         elif ops is not None:
-            leading = _RECORD_ADDRESS + leading
+            hidden_params = _RECORD_ADDRESS + hidden_params
 
-        key = (target.gpu, leading, signature, ops)
+        key = (target.gpu, hidden_params, signature, ops)
         try:
             code = kernel.variants[key]
         except (AttributeError, KeyError, TypeError):
@@ -111,7 +111,7 @@ class KernelWork(Operation):
         if code is None or code.error is not None:  # The user may have mended a global.
             code = _start_compiling(target, kernel, key, self._out and self._out[1])
         if self._out is not None and code.value is not None:
-            code.value.outcome.check_out_size(self._out[1].size)
+            code.value.reduction.check_out_size(self._out[1].size)
         self._kernel, self._args, self._code, self._plan = kernel, args, code, None
         self.prerequisites = code.prerequisites
         return out_words, extent_words, words, count
@@ -129,7 +129,7 @@ class KernelWork(Operation):
         """The compiled code, once the prerequisites have ended; or else its failure."""
         code = self._code.get()
         if self._out is not None:
-            code.outcome.check_out_size(self._out[1].size)
+            code.reduction.check_out_size(self._out[1].size)
         return code
 
     @property
@@ -137,16 +137,16 @@ class KernelWork(Operation):
         return self._kernel.name
 
     @property
-    def outcome(self) -> Outcome:
+    def reduction(self) -> ReductionLayout:
         """The ops and dtypes of a reduction that has started."""
-        outcome: Outcome = self._code.get().outcome
-        return outcome
+        reduction: ReductionLayout = self._code.get().reduction
+        return reduction
 
     def reduced(self, totals: Any, partial: bool) -> Any:
         """The result of a reduction that has ended, and has filled either `out` or `totals`."""
         if self._out is not None:
             return self._out[0]
-        return self.outcome.parts(totals) if partial else self.outcome.values(totals)
+        return self.reduction.parts(totals) if partial else self.reduction.values(totals)
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         args, access, declared = self._args, self._code.access, getattr(self, "_declared", None)
@@ -190,8 +190,8 @@ def _positive(value: Any, name: str) -> int:
 def _pack_extent(extent: Any) -> tuple[tuple[Any, ...], bytes, int]:
     if isinstance(extent, Irregular):
         return _native.pack((extent.blank,))[0], b"", len(extent)
-    walk, count = regular(extent)
-    return *_native.pack((walk,)), count
+    index_space, count = regular(extent)
+    return *_native.pack((index_space,)), count
 
 
 def _pack_foreign(
@@ -238,14 +238,14 @@ def check_kernel(kernel: object) -> None:
 
 def _start_compiling(target: Target, kernel: Kernel, key: Any, out: Any) -> Preparation[Any]:
     check_kernel(kernel)
-    _, leading, signature, ops = key
-    recipe = Recipe(kernel.py_func, signature, ops)
+    _, hidden_params, signature, ops = key
+    spec = KernelSpec(kernel.py_func, signature, ops)
     if out is not None:
-        packed: Any = parse(leading)[0]
+        packed: Any = parse(hidden_params)[0]
         check_reduction_out(packed, out.size, ops)
         if packed.flags & READ_ONLY:
             raise ValueError("out= is read-only; pass a writable array")
-    code = kernel.variants[key] = _Variant(target, recipe, leading)
+    code = kernel.variants[key] = _Variant(target, spec, hidden_params)
     return code
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from .._kernel import SUM, Kernel
-from .._kernel.recipe import Ops
+from .._kernel.spec import Ops
 from .._task import Procedure, Steps, Task, arrays_in
 from .._task.errors import CompileError
 from .kernel_work import KernelWork, check_kernel

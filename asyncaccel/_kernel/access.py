@@ -19,7 +19,7 @@ from . import access_values as values
 from .access_calls import effect_of
 from .access_values import NOTHING, NUMBER, SLICE, UNKNOWN, ArrayView, Items, Known, Value, just
 from .frozen import FrozenFunction
-from .signature import READ_ONLY, Array, Group, Packed, parse
+from .signature import READ_ONLY, Array, Packed, Tuple, parse
 
 #: Far more than any kernel needs, and a fraction of the time that compiling it takes.
 _MAX_STEPS = 100_000
@@ -47,9 +47,9 @@ class Access:
     """Which arrays one variant of a kernel may write. Worked out when first asked for."""
 
     def __init__(
-        self, body: FrozenFunction, arguments: Sequence[Packed], leading: tuple[Any, ...]
+        self, body: FrozenFunction, arguments: Sequence[Packed], hidden_params: tuple[Any, ...]
     ) -> None:
-        self._body, self._arguments, self._leading = body, arguments, leading
+        self._body, self._arguments, self._hidden_params = body, arguments, hidden_params
 
     @cached_property
     def written(self) -> tuple[bool, ...]:
@@ -58,7 +58,7 @@ class Access:
         args = [_described(argument, arrays) for argument in self._arguments]
         analysis = _Analysis()
         try:
-            analysis.call(self._body, [_index(parse(self._leading)[-1]), *args], ())
+            analysis.call(self._body, [_index(parse(self._hidden_params)[-1]), *args], ())
         except (_Unsure, LookupError, ValueError):  # a newer Python may use the stack otherwise
             analysis.written.update(range(len(arrays)))
         return tuple(
@@ -69,7 +69,7 @@ class Access:
     @cached_property
     def positions(self) -> tuple[list[int], list[int]] | None:
         """Those of the arguments that are read, and written; None if some are tuples."""
-        if any(isinstance(argument, Group) for argument in self._arguments):
+        if any(isinstance(argument, Tuple) for argument in self._arguments):
             return None
         arrays = [k for k, argument in enumerate(self._arguments) if isinstance(argument, Array)]
         written = list(itertools.compress(arrays, self.written))
@@ -80,7 +80,7 @@ def _described(packed: Packed, arrays: list[Array]) -> Value:
     if isinstance(packed, Array):
         arrays.append(packed)
         return just(ArrayView(len(arrays) - 1, packed.ndim, packed.dtype))
-    if isinstance(packed, Group):
+    if isinstance(packed, Tuple):
         items = tuple(_described(item, arrays) for item in packed.items)
         return just(Items(items, packed.fields or ()))
     return values.NONE if packed.dtype is None else NUMBER
@@ -88,7 +88,7 @@ def _described(packed: Packed, arrays: list[Array]) -> Value:
 
 def _index(extent: Packed) -> Value:
     """A regular N-D extent is packed as a tuple of axes, each of which is a tuple."""
-    if isinstance(extent, Group) and not extent.fields and isinstance(extent.items[0], Group):
+    if isinstance(extent, Tuple) and not extent.fields and isinstance(extent.items[0], Tuple):
         return just(Items((NUMBER,) * len(extent.items)))
     return NUMBER
 

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .recipe import Recipe
+from .spec import KernelSpec
 
 _TOOLS = ("numba", "llvmlite", "numpy", "nvidia_nvvm", "nvidia_cuda_nvcc")
 _CHECKSUM_BYTES = 32
@@ -35,12 +35,12 @@ class Artefact(NamedTuple):
     portable: bool = True  # False if the code holds addresses of this process.
 
 
-def key_for(recipe: Recipe, *context: object) -> str | None:
-    """The name of `recipe` when compiled in `context`, or None if it must not be cached."""
-    if recipe.digest is None:
+def key_for(spec: KernelSpec, *context: object) -> str | None:
+    """The name of `spec` when compiled in `context`, or None if it must not be cached."""
+    if spec.digest is None:
         return None
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    parts = (recipe.digest, context, settings, _toolchain())
+    parts = (spec.digest, context, settings, _toolchain())
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -98,9 +98,9 @@ def _toolchain() -> str:
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     for package in ("numba", "numba_cuda", "llvmlite", "numpy"):
-        spec = importlib.util.find_spec(package)
-        if spec is not None and spec.origin is not None:
-            origin = Path(spec.origin)
+        found = importlib.util.find_spec(package)
+        if found is not None and found.origin is not None:
+            origin = Path(found.origin)
             installed = [name for name in os.listdir(origin.parents[1]) if name.startswith(_TOOLS)]
             digest.update(repr((sorted(installed), origin.stat().st_mtime_ns)).encode())
     return digest.hexdigest()

@@ -15,7 +15,7 @@ from .. import _native
 from .cpu import CpuCode
 from .extents import index_dtype
 from .language import Kernel, function, kernel
-from .recipe import Recipe
+from .spec import KernelSpec
 
 Integers: TypeAlias = NDArray[Any]
 
@@ -141,10 +141,10 @@ def _sort(keys: Integers, key_count: int) -> tuple[Integers, Integers]:
 
 def _run(step: Kernel, count: int, *args: Any) -> None:
     """Run a kernel on this thread, so that its indices come in order."""
-    leading, extent_words = _native.pack(((0, count),))
+    hidden_params, extent_words = _native.pack(((0, count),))
     signature, words = _native.pack(args)
     if signature not in step.variants:
-        step.variants[signature] = CpuCode(Recipe(step.py_func, signature), leading)
+        step.variants[signature] = CpuCode(KernelSpec(step.py_func, signature), hidden_params)
     step.variants[signature].run_here(extent_words + words, count)
 
 

@@ -12,10 +12,9 @@ from typing import Any
 from .._task.errors import CompileError
 from .._task.failure import add_note
 from . import cache
-from .recipe import Outcome, Recipe
+from .cpu_abi import NO_DETAILS, foreign_symbols, host_processor, target_machine, unknown_symbols
 from .signature import parse
-
-NO_DETAILS = -1  # The error word of a failure that carries no exception.
+from .spec import KernelSpec, ReductionLayout
 
 _loaded: dict[str, Library] = {}
 
@@ -66,24 +65,24 @@ class CpuCode:
     """The entry points of one kernel, for one kind of extent and one set of argument types.
 
     The packed words are: for a reduction its destination, then the extent, then the arguments.
-    `leading` is the signature of what precedes the arguments. A destination is either `out` or,
-    as an int, the address of one `outcome.record`. Building this may compile, which is slow.
+    `hidden_params` is the signature of what precedes the arguments. A destination is either `out`
+    or, as an int, the address of one `reduction.record`. Building this may compile, which is slow.
     """
 
-    def __init__(self, recipe: Recipe, leading: tuple[Any, ...]) -> None:
-        self._recipe = recipe
-        self.library = _library(recipe, leading)
+    def __init__(self, spec: KernelSpec, hidden_params: tuple[Any, ...]) -> None:
+        self._spec = spec
+        self.library = _library(spec, hidden_params)
         self.chunk = self.library.address("chunk")
         self.merge = 0
-        self.outcome: Outcome | None = None
-        if recipe.ops is not None:
+        self.reduction: ReductionLayout | None = None
+        if spec.ops is not None:
             self.merge = self.library.address("merge")
-            self.outcome = Outcome.of(recipe, *self.library.facts["returns"])
+            self.reduction = ReductionLayout.of(spec, *self.library.facts["returns"])
 
     def exception(self, word: int) -> BaseException:
         """The exception for an error word. Reading a word frees it, so read each only once."""
         if word == NO_DETAILS:
-            return RuntimeError(f"kernel {self._recipe.name!r} failed inside Numba's runtime")
+            return RuntimeError(f"kernel {self._spec.name!r} failed inside Numba's runtime")
         raised = _Raised.from_address(word)
         kind, args, place = pickle.loads(ctypes.string_at(raised.pickled, raised.pickled_bytes))
         if raised.run_time_count:
@@ -92,15 +91,15 @@ class CpuCode:
             args = fill_in_arguments(args, raised.unwrap, raised.run_time_values)
             free(word)
         if kind is None:
-            return RuntimeError(f"kernel {self._recipe.name!r} has a bare `raise`")
+            return RuntimeError(f"kernel {self._spec.name!r} has a bare `raise`")
         # A class of `__main__` is pickled by value, and would come back as a mere lookalike.
-        kind = self._recipe.exceptions.get((kind.__module__, kind.__qualname__), kind)
+        kind = self._spec.exceptions.get((kind.__module__, kind.__qualname__), kind)
         try:
             error: BaseException = kind(*args)
         except Exception as unbuildable:
             error = unbuildable
         if place is None:
-            add_note(error, f"Raised in kernel {self._recipe.name!r}")
+            add_note(error, f"Raised in kernel {self._spec.name!r}")
         else:
             add_note(error, 'Raised in {}, file "{}", line {}'.format(*place))
         return error
@@ -114,59 +113,15 @@ class CpuCode:
             raise self.exception(error)
 
 
-def foreign_symbols(symbols: list[str]) -> list[str]:
-    """Those that only Numba can provide, unlike the C library's and Python's.
-
-    The answer may differ between the process that compiles and one that loads: Numba brings
-    libraries with it, such as Intel's vector mathematics.
-    """
-    process = ctypes.CDLL(None)
-    return [
-        name
-        for name in symbols
-        if name.startswith(("numba_", "NRT_")) or not hasattr(process, name)
-    ]
-
-
-def unknown_symbols(symbols: list[str]) -> list[str]:
-    """Those that LLVM cannot find. It would end the process if it loaded code that uses one."""
-    import llvmlite.binding as llvm
-
-    return [name for name in symbols if not llvm.address_of_symbol(name)]
-
-
-def target_machine() -> Any:
-    """A new LLVM target machine for this processor."""
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    triple, name, features = _processor()
-    relocation = {"x86": "static", "pow": "pic", "ppc": "pic"}.get(triple[:3], "default")
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=name, features=features, opt=2, reloc=relocation, jit=True
-    )
-
-
-def _processor() -> tuple[str, str, str]:
-    import llvmlite.binding as llvm
-
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # LLVM cannot tell on every platform; the name then implies them.
-        features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
-
-
-def _library(recipe: Recipe, leading: tuple[Any, ...]) -> Library:
-    packed = parse(leading)
+def _library(spec: KernelSpec, hidden_params: tuple[Any, ...]) -> Library:
+    packed = parse(hidden_params)
 
     def build() -> cache.Artefact:
         from .codegen.cpu import compile_loop
 
-        return compile_loop(recipe, packed)
+        return compile_loop(spec, packed)
 
-    key = cache.key_for(recipe, packed, _processor())
+    key = cache.key_for(spec, packed, host_processor())
     if key in _loaded:
         return _loaded[key]
     artefact = cache.fetch(key, build)

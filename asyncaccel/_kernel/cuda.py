@@ -1,67 +1,36 @@
-"""PTX for CUDA devices, fetched from the cache or compiled.
-
-Every entry takes nothing but 64-bit words. An `@aa.kernel` has a `Header`, then, as on the CPU,
-a reduction's destination, the extent and the arguments. A `numba.cuda.jit` kernel has only its
-arguments.
-"""
+"""PTX for CUDA devices, fetched from the cache or compiled."""
 
 from __future__ import annotations
 
-import struct
-from enum import IntEnum
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from . import cache
-from .recipe import Outcome, Recipe
+from .cuda_abi import OUT_OF_BOUNDS
 from .signature import parse
-
-MAX_BLOCK = 1024
-OUT_OF_BOUNDS = 2**30  # A status that none of Numba's own exceptions has.
-
-
-class Stage(IntEnum):
-    """Whether a reduction's block runs the kernel or merges totals, and where it stores its own."""
-
-    SWEEP_TO_PARTIAL = 0
-    SWEEP_TO_RESULT = 1
-    MERGE_TO_RESULT = 2
-
-
-class Header(NamedTuple):
-    """The words that differ between the launches of one operation."""
-
-    begin: int
-    end: int
-    status: int  # With bounds checks, the address of a word that a failing thread sets.
-    stage: int = 0
-    partials: int = 0  # The address of this launch's first partial total.
-
-    def words(self) -> bytes:
-        return _HEADER.pack(*self)
-
-
-_HEADER = struct.Struct(f"{len(Header._fields)}q")
+from .spec import KernelSpec, ReductionLayout
 
 
 class Ptx(NamedTuple):
     code: bytes
     entry: str
-    outcome: Outcome | None = None
+    reduction: ReductionLayout | None = None
 
 
-def kernel_ptx(recipe: Recipe, leading: tuple[Any, ...], capability: tuple[int, int]) -> Ptx:
-    """The PTX of an `@aa.kernel`; `leading` is as for `CpuCode`. May compile, which is slow."""
-    packed = parse(leading)
+def kernel_ptx(
+    spec: KernelSpec, hidden_params: tuple[Any, ...], capability: tuple[int, int]
+) -> Ptx:
+    """The PTX of an `@aa.kernel`; `hidden_params` is as for `CpuCode`. May compile."""
+    packed = parse(hidden_params)
 
     def build() -> cache.Artefact:
         from .codegen.cuda import compile_loop
 
-        return compile_loop(recipe, packed, capability)
+        return compile_loop(spec, packed, capability)
 
-    code, facts, _ = cache.fetch(cache.key_for(recipe, packed, capability), build)
-    outcome = None if recipe.ops is None else Outcome.of(recipe, *facts["returns"])
-    return Ptx(code, facts["entry"], outcome)
+    code, facts, _ = cache.fetch(cache.key_for(spec, packed, capability), build)
+    reduction = None if spec.ops is None else ReductionLayout.of(spec, *facts["returns"])
+    return Ptx(code, facts["entry"], reduction)
 
 
 def native_ptx(
@@ -71,14 +40,14 @@ def native_ptx(
     launch_bounds: int | tuple[int, ...] | None = None,
 ) -> Ptx:
     """The PTX of a `numba.cuda.jit` kernel, which finds its own index. May compile."""
-    recipe = Recipe(py_func, signature, indexed=False)
+    spec = KernelSpec(py_func, signature, indexed=False)
 
     def build() -> cache.Artefact:
         from .codegen.cuda import compile_native
 
-        return compile_native(recipe, capability, launch_bounds)
+        return compile_native(spec, capability, launch_bounds)
 
-    code, facts, _ = cache.fetch(cache.key_for(recipe, capability, launch_bounds), build)
+    code, facts, _ = cache.fetch(cache.key_for(spec, capability, launch_bounds), build)
     return Ptx(code, facts["entry"])
 
 

@@ -1,6 +1,6 @@
 """Extents: the sets of indices that a kernel runs over.
 
-An extent reaches compiled code as the first packed value, whose type says how to walk it:
+An extent reaches compiled code as the first packed value, whose type says how to iterate over it:
 
 - an axis, `(start, size)` or `(start, size, step)`, gives an int index;
 - a tuple of axes gives a tuple index;
@@ -36,17 +36,10 @@ class Grouped(NamedTuple):
     ids: Any
 
 
-class Plan(NamedTuple):
-    """How to walk an `Indices` or `Faces`: positions between two `phases` may run at once."""
-
-    walk: Listed | Grouped
-    phases: tuple[int, ...]
-
-
 class Irregular(ABC):
     """An extent that is described by arrays, which each device prepares once."""
 
-    #: An empty walk with the types that every plan has, so that compiling need not wait for one.
+    #: No indices, in the types that every `ExtentPlan` has, so compiling need not wait for one.
     blank: Listed | Grouped
 
     def __init__(self) -> None:
@@ -55,10 +48,6 @@ class Irregular(ABC):
 
     @abstractmethod
     def __len__(self) -> int: ...
-
-    @abstractmethod
-    def plan(self, threads: int | None) -> Plan:
-        """A plan in host arrays for so many CPU threads, or for a GPU if None. May be slow."""
 
 
 class Indices(Irregular):
@@ -74,7 +63,7 @@ class Indices(Irregular):
             raise ValueError(
                 f"the ids of Indices must have shape (n,) or (n, k), not {self.ids.shape}"
             )
-        self.blank = _listed(self.ids[:0])
+        self.blank = as_listed(self.ids[:0])
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -82,11 +71,8 @@ class Indices(Irregular):
     def __repr__(self) -> str:
         return f"<Indices of {len(self)}>"
 
-    def plan(self, threads: int | None) -> Plan:
-        return Plan(_listed(self.ids), (0, len(self)))
 
-
-def _listed(ids: NDArray[Any]) -> Listed:
+def as_listed(ids: NDArray[Any]) -> Listed:
     return Listed(ids if ids.ndim == 1 else tuple(axis.copy() for axis in ids.T))
 
 
@@ -122,16 +108,6 @@ class Faces(Irregular):
 
     def __repr__(self) -> str:
         return f"<Faces of {len(self)}>"
-
-    def plan(self, threads: int | None) -> Plan:
-        from .colouring import plan_faces  # It runs kernels, whose compiler imports this module.
-
-        order, spans, phases = plan_faces(self._cells, threads)
-        if self._subset is not None:
-            order = self._subset if order is None else self._subset[order]
-        no_ids = self.blank[-1]
-        ids = no_ids if order is None else order.astype(no_ids.dtype, copy=False)
-        return Plan(Grouped(spans.astype(ids.dtype, copy=False), ids), phases)
 
 
 Axis: TypeAlias = SupportsIndex | range | slice

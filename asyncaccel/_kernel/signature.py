@@ -39,7 +39,7 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Group:
+class Tuple:
     kind: type
     fields: tuple[str, ...] | None  # Those of a named tuple.
     items: tuple[Packed, ...]
@@ -52,7 +52,7 @@ class Group:
         return f"({', '.join(map(str, self.items))})"
 
 
-Packed: TypeAlias = Scalar | Array | Group
+Packed: TypeAlias = Scalar | Array | Tuple
 
 
 def parse(signature: tuple[Any, ...]) -> tuple[Packed, ...]:
@@ -66,7 +66,7 @@ def _read(head: Any, rest: Iterator[Any]) -> Packed:
         return Array(head, next(rest), next(rest))
     if issubclass(head, tuple):
         items = tuple(_read(next(rest), rest) for _ in range(next(rest)))
-        return Group(head, getattr(head, "_fields", None), items)
+        return Tuple(head, getattr(head, "_fields", None), items)
     if head is type(None):
         return Scalar(None)
     if not issubclass(head, np.generic):
@@ -76,7 +76,7 @@ def _read(head: Any, rest: Iterator[Any]) -> Packed:
 
 def unsupported_dtype(packed: Packed) -> np.dtype[Any] | None:
     """The first dtype in `packed` that kernels cannot compute with, if there is one."""
-    if isinstance(packed, Group):
+    if isinstance(packed, Tuple):
         found = (unsupported_dtype(item) for item in packed.items)
         return next((dtype for dtype in found if dtype is not None), None)
     return None if packed.dtype is None or _is_supported(packed.dtype) else packed.dtype

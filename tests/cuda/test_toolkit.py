@@ -11,7 +11,7 @@ import asyncaccel as aa
 from asyncaccel import _native
 from asyncaccel._backend.cuda.modules import link_cubin
 from asyncaccel._kernel.cuda import kernel_ptx
-from asyncaccel._kernel.recipe import Recipe
+from asyncaccel._kernel.spec import KernelSpec
 
 OLDEST_AND_NEWEST = pytest.mark.parametrize("capability", [(7, 5), (12, 0)], ids=str)
 
@@ -26,7 +26,7 @@ def tally(i, x, y):
 def test_a_kernel_compiles_to_machine_code(capability):
     arguments = _native.pack((np.empty(2), np.empty(2, np.float32)))[0]
     result_and_extent = _native.pack((0, (0, 0)))[0]
-    ptx = kernel_ptx(Recipe(tally, arguments, aa.SUM), result_and_extent, capability)
+    ptx = kernel_ptx(KernelSpec(tally, arguments, aa.SUM), result_and_extent, capability)
     assert ptx.entry.encode() in link_cubin(ptx.code, capability)
 
 

@@ -6,7 +6,7 @@ import pytest
 import asyncaccel as aa
 from asyncaccel import _native
 from asyncaccel._kernel.cuda import kernel_ptx, native_ptx
-from asyncaccel._kernel.recipe import Recipe
+from asyncaccel._kernel.spec import KernelSpec
 
 pytestmark = pytest.mark.skipif(len(aa.devices()) < 2, reason="needs CUDA")
 
@@ -42,9 +42,9 @@ def test_ptx_can_be_linked_for_a_driver_that_is_too_old_to_read_it(ptx):
 
 
 def ptx_for(function, args, capability, ops=None):
-    leading = ((0, 1),) if ops is None else (0, (0, 1))
-    recipe = Recipe(function, _native.pack(args)[0], ops)
-    return kernel_ptx(recipe, _native.pack(leading)[0], capability).code
+    hidden_params = ((0, 1),) if ops is None else (0, (0, 1))
+    spec = KernelSpec(function, _native.pack(args)[0], ops)
+    return kernel_ptx(spec, _native.pack(hidden_params)[0], capability).code
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import asyncaccel as aa
+from asyncaccel._kernel.planning import plan_extent
 
 
 def grid_faces(side):
@@ -46,7 +47,7 @@ def as_table(cells):
 
 def assert_safe(extent, cells, rows, threads):
     """Look at the plan itself, since a race need not show in any one run."""
-    (spans, ids), phases = extent.plan(threads)
+    (spans, ids), phases = plan_extent(extent, threads)
     visited = []
     for begin, end in pairwise(phases):
         owners = {}
@@ -73,10 +74,10 @@ def test_cell_numbers_may_be_sparse():
 
 
 def test_an_ordered_mesh_keeps_its_order_and_a_hub_costs_few_launches():
-    walk, phases = aa.Faces(grid_faces(200)).plan(2)
-    assert walk.ids.size == 0
-    assert len(walk.spans) >= 8 * (len(phases) - 1)
-    assert len(aa.Faces(MESHES["hub"]).plan(None).phases) < 20
+    index_space, phases = plan_extent(aa.Faces(grid_faces(200)), 2)
+    assert index_space.ids.size == 0
+    assert len(index_space.spans) >= 8 * (len(phases) - 1)
+    assert len(plan_extent(aa.Faces(MESHES["hub"]), None).phases) < 20
 
 
 @pytest.mark.parametrize("mesh", MESHES)

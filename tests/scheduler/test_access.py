@@ -11,7 +11,7 @@ from asyncaccel import _native
 from asyncaccel._kernel.access import Access
 from asyncaccel._kernel.access_source import const_pointers
 from asyncaccel._kernel.extents import regular
-from asyncaccel._kernel.recipe import Recipe
+from asyncaccel._kernel.spec import KernelSpec
 from asyncaccel.testing import held
 
 RECORD = np.dtype([("size", float), ("place", float, 3)])
@@ -113,9 +113,9 @@ BODIES = {
 
 
 def written(function, args, extent=4):
-    leading = _native.pack((regular(extent)[0],))[0]
-    recipe = Recipe(function, _native.pack(args)[0])
-    return Access(recipe.body, recipe.arguments, leading).written
+    hidden_params = _native.pack((regular(extent)[0],))[0]
+    spec = KernelSpec(function, _native.pack(args)[0])
+    return Access(spec.body, spec.arguments, hidden_params).written
 
 
 @pytest.mark.parametrize(("body", "expected"), BODIES.items())

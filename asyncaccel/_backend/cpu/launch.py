@@ -12,7 +12,8 @@ from ... import _native
 from ..._kernel import Kernel
 from ..._kernel.cpu import CpuCode
 from ..._kernel.extents import Faces, Irregular
-from ..._kernel.recipe import Ops, Recipe
+from ..._kernel.planning import plan_extent
+from ..._kernel.spec import KernelSpec, Ops
 from ..._task import Operation, Task
 from ..express import Express, MaybeExpress
 from ..kernel_work import (
@@ -30,9 +31,9 @@ from .lane import CpuOperation
 
 
 class _Loaded(CpuCode):
-    def __init__(self, recipe: Recipe, leading: tuple[Any, ...]) -> None:
-        super().__init__(recipe, leading)
-        partial_bytes = 0 if self.outcome is None else self.outcome.record.itemsize
+    def __init__(self, spec: KernelSpec, hidden_params: tuple[Any, ...]) -> None:
+        super().__init__(spec, hidden_params)
+        partial_bytes = 0 if self.reduction is None else self.reduction.record.itemsize
         self.routine = _native.Routine(self.chunk, self.merge, partial_bytes, self.library)
 
 
@@ -119,7 +120,7 @@ class Reduction(Launch):
     partial: bool
 
     def _destination(self) -> bytes:
-        self._totals = np.empty(1, self.outcome.record)
+        self._totals = np.empty(1, self.reduction.record)
         return pack_address(_native.address(self._totals))
 
     def result(self) -> Any:
@@ -127,8 +128,8 @@ class Reduction(Launch):
 
 
 def _place(extent: Irregular, threads: int) -> Placed:
-    walk, phases = extent.plan(threads)
-    return Placed(_native.pack((walk,))[1], phases, walk)
+    index_space, phases = plan_extent(extent, threads)
+    return Placed(_native.pack((index_space,))[1], phases, index_space)
 
 
 def launch(

@@ -12,10 +12,12 @@ import numpy as np
 
 from ... import _native
 from ..._kernel import Kernel
-from ..._kernel.cuda import Header, Stage, exception_for, kernel_ptx
+from ..._kernel.cuda import exception_for, kernel_ptx
+from ..._kernel.cuda_abi import Header, Stage
 from ..._kernel.extents import LIMIT, Irregular
 from ..._kernel.frozen import rebuild_tuple
-from ..._kernel.recipe import Ops, Recipe
+from ..._kernel.planning import plan_extent
+from ..._kernel.spec import KernelSpec, Ops
 from ..._task import Operation, Task
 from ..express import MaybeExpress
 from ..grid import Grid
@@ -49,12 +51,14 @@ _WORD = np.dtype(np.int64)
 
 
 class _Loaded:
-    def __init__(self, backend: CudaBackend, recipe: Recipe, leading: tuple[Any, ...]) -> None:
-        ptx = kernel_ptx(recipe, leading, capability(backend))
+    def __init__(
+        self, backend: CudaBackend, spec: KernelSpec, hidden_params: tuple[Any, ...]
+    ) -> None:
+        ptx = kernel_ptx(spec, hidden_params, capability(backend))
         self.function = load_ptx(backend, ptx)
         self.largest_block = largest_block(backend, self.function)
-        self.outcome = ptx.outcome
-        self.checked = recipe.checked
+        self.reduction = ptx.reduction
+        self.checked = spec.checked
 
 
 @functools.cache
@@ -178,7 +182,7 @@ class Reduction(Launch):
 
     def _destination(self) -> bytes:
         # The GPU writes straight into page-locked memory, which saves a copy.
-        self._totals = self._backend.pinned((1,), self.outcome.record)
+        self._totals = self._backend.pinned((1,), self.reduction.record)
         return pack_address(_native.address(self._totals))
 
     def _schedule(self, phases: list[tuple[int, int]], status: int) -> list[tuple[int, Header]]:
@@ -187,7 +191,7 @@ class Reduction(Launch):
         if sum(grids) <= 1:
             begin, end = phases[0] if phases else (0, 0)
             return [(1, Header(begin, end, status, Stage.SWEEP_TO_RESULT))]
-        size = self.outcome.record.itemsize
+        size = self.reduction.record.itemsize
         self._partials = self._backend.scratch((sum(grids) * size // _WORD.itemsize,), _WORD)
         start = address = self._partials.data.ptr
         launches = []
@@ -202,7 +206,7 @@ class Reduction(Launch):
 
 
 def _place(backend: CudaBackend, extent: Irregular) -> Placed:
-    walk, phases = extent.plan(None)
+    index_space, phases = plan_extent(extent, None)
 
     def upload(value: Any) -> Any:
         if isinstance(value, tuple):
@@ -214,7 +218,7 @@ def _place(backend: CudaBackend, extent: Irregular) -> Placed:
 
     with backend.gpu.current():
         stream = cupy.cuda.Stream(non_blocking=True)
-        on_device = upload(walk)
+        on_device = upload(index_space)
         arrived = cupy.cuda.Event(block=True, disable_timing=True)
         arrived.record(stream)
         arrived.synchronize()

@@ -11,7 +11,7 @@ from ..._backend import Array, Backend, as_array
 from ..._backend.checks import writable
 from ..._backend.kernel_work import check_reduction_out
 from ..._kernel import EXACT_SUM, SUM, Op, exact
-from ..._kernel.recipe import Outcome, listed
+from ..._kernel.spec import ReductionLayout, listed
 from ..._task import Operation, Steps, Task, graph, step
 from .. import staging
 from ..endpoint import Endpoint
@@ -59,10 +59,10 @@ class ReduceAcross(Collective):
     def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
         parts = yield step(self._local, task._lane, tuple(graph.issued_predecessors(task)))
         target = self._target
-        outcome: Outcome = self._local.outcome  # type: ignore[attr-defined]
+        reduction: ReductionLayout = self._local.reduction  # type: ignore[attr-defined]
         if target is not None:
-            outcome.check_out_size(target.size)
-            outcome.check_out_dtype(self._local.label, target.dtype)
+            reduction.check_out_size(target.size)
+            reduction.check_out_dtype(self._local.label, target.dtype)
         ops = self._ops * len(parts) if len(self._ops) == 1 else self._ops
         seat = claims[0]
         is_one_batch = len(set(ops)) == len({part.dtype for part in parts}) == 1
@@ -74,7 +74,7 @@ class ReduceAcross(Collective):
         else:
             values = yield from self.attend(seat, list(zip(ops, parts, strict=True)))
         if target is None:
-            return tuple(values) if outcome.is_tuple else values[0]
+            return tuple(values) if reduction.is_tuple else values[0]
         staged = staging.buffer(staging.gpu_of(target), (target.size,), target.dtype)
         with np.errstate(all="ignore"):
             for place, value in enumerate(values):

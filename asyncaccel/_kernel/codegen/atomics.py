@@ -35,7 +35,7 @@ def definition(compiler: Compiler, operation: str) -> Any:
                 context.make_array(array)(context, builder, args[0]),
                 coordinates,
                 wraparound=True,
-                boundscheck=compiler.recipe.checked,
+                boundscheck=compiler.spec.checked,
             )
             operand = context.cast(builder, args[2], value, array.dtype)
             return _Update(compiler, builder, operation, array.dtype, operand).apply(pointer)

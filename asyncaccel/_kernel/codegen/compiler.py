@@ -16,18 +16,18 @@ from numba.core.errors import TypingError
 from ..._task.errors import CompileError
 from ..frozen import FrozenFunction, FrozenModule, Snapshot, rebuild_tuple
 from ..language import BUILTINS
-from ..recipe import Recipe
+from ..spec import KernelSpec
 from . import diagnosis, intrinsics
 
 
 class Compiler(ABC):
-    """One compilation of a recipe. Use it while holding Numba's compiler lock."""
+    """One compilation of a `KernelSpec`. Use it while holding Numba's compiler lock."""
 
     target: str
     cgutils: Any  # The target's module of IR helpers.
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, spec: KernelSpec) -> None:
+        self.spec = spec
         self._compiled: dict[tuple[FrozenFunction, tuple[Any, ...]], Any] = {}
         self._callables: dict[Any, Any] = {}
         self._helpers = Snapshot()
@@ -73,12 +73,12 @@ class Compiler(ABC):
         self, reason: str, function: FrozenFunction | None = None, line: int | None = None
     ) -> CompileError:
         """An error that points at `line` of `function`; by default, at the top of the kernel."""
-        code = (function or self.recipe.body).code
+        code = (function or self.spec.body).code
         line = line or code.co_firstlineno
-        arguments = ", ".join(map(str, self.recipe.arguments))
+        arguments = ", ".join(map(str, self.spec.arguments))
         source = linecache.getline(code.co_filename, line).strip()
         error = CompileError(
-            f"cannot compile kernel {self.recipe.name!r} for {self.target} "
+            f"cannot compile kernel {self.spec.name!r} for {self.target} "
             f"with arguments ({arguments})\n"
             f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
             + (f"    {source}\n" if source else "")

@@ -17,9 +17,9 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ..cache import Artefact
-from ..cpu import NO_DETAILS, foreign_symbols, target_machine, unknown_symbols
-from ..recipe import Recipe
+from ..cpu_abi import NO_DETAILS, foreign_symbols, target_machine, unknown_symbols
 from ..signature import Packed
+from ..spec import KernelSpec
 from . import inner_loops, wraparound
 from .compiler import Compiler
 from .cpu_loops import emit_chunk, emit_merge
@@ -64,7 +64,7 @@ class _CpuCompiler(Compiler):
         flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
         flags.nrt = flags.forceinline = True
         flags.error_model = "numpy"
-        flags.boundscheck = self.recipe.checked
+        flags.boundscheck = self.spec.checked
         context = cpu_target.target_context
         return compiler.compile_extra(
             cpu_target.typing_context,
@@ -88,10 +88,10 @@ class _CpuCompiler(Compiler):
         return cgutils.false_bit, pointer
 
 
-def compile_loop(recipe: Recipe, leading: tuple[Packed, ...]) -> Artefact:
+def compile_loop(spec: KernelSpec, hidden_params: tuple[Packed, ...]) -> Artefact:
     with global_compiler_lock:
-        cpu = _CpuCompiler(recipe)
-        body = Body(cpu, leading)
+        cpu = _CpuCompiler(spec)
+        body = Body(cpu, hidden_params)
         machine = target_machine()
         module = _optimised(_link(body), machine)
         variables = [variable.name for variable in module.global_variables]

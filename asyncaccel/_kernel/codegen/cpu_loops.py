@@ -111,7 +111,7 @@ def emit_chunk(
             visit(emitter.add(whole, k), emitter.add(word(_ROUND), k))
 
     with builder.if_then(builder.icmp_signed("<", begin, end)):
-        loop.walk.many(begin, end, run)
+        loop.index_space.many(begin, end, run)
     for total, sink in zip(body.totals, sinks, strict=True):
         total.export(emitter, sink.gather(), total.cell_in(emitter, partial))
 

@@ -18,10 +18,10 @@ from numba.core import types
 
 from ..._task.errors import CompileError
 from ..cache import Artefact
-from ..cuda import OUT_OF_BOUNDS, Header
+from ..cuda_abi import OUT_OF_BOUNDS, Header
 from ..language import local_array
-from ..recipe import Recipe
 from ..signature import Packed
+from ..spec import KernelSpec
 from .compiler import Compiler, omitted
 from .cuda_loops import emit_entry
 from .emitter import ADDRESS, WORD, Emitter, numba_type
@@ -51,8 +51,8 @@ class _CudaCompiler(Compiler):
     target = "CUDA"
     cgutils = cgutils
 
-    def __init__(self, recipe: Recipe, capability: tuple[int, int]) -> None:
-        super().__init__(recipe)
+    def __init__(self, spec: KernelSpec, capability: tuple[int, int]) -> None:
+        super().__init__(spec)
         if runtime.get_version() < (13, 0):  # Beyond 9.0, it refuses to add floats atomically.
             capability = min(capability, (9, 0))
         # A GPU that is newer than the toolkit runs the PTX of an older one.
@@ -102,7 +102,7 @@ class _CudaCompiler(Compiler):
 
             return types.none(words), lower
 
-        entry = _function_of_words(self.recipe.name, word_count, self.intrinsic(definition))
+        entry = _function_of_words(self.spec.name, word_count, self.intrinsic(definition))
         try:
             ptx, _ = compile_ptx(
                 entry, (types.int64,) * word_count, cc=self._capability, launch_bounds=launch_bounds
@@ -143,12 +143,12 @@ def _function_of_words(name: str, count: int, body: Any) -> Any:
 
 
 def compile_loop(
-    recipe: Recipe, leading: tuple[Packed, ...], capability: tuple[int, int]
+    spec: KernelSpec, hidden_params: tuple[Packed, ...], capability: tuple[int, int]
 ) -> Artefact:
     """Compile an `@aa.kernel` with the loop over its extent."""
-    with global_compiler_lock, _like_the_cpu(recipe.checked):
-        cuda = _CudaCompiler(recipe, capability)
-        body = Body(cuda, leading)
+    with global_compiler_lock, _like_the_cpu(spec.checked):
+        cuda = _CudaCompiler(spec, capability)
+        body = Body(cuda, hidden_params)
         header_words = len(Header._fields)
 
         def emit(context: Any, builder: Any, words: list[Any]) -> Emitter:
@@ -156,7 +156,7 @@ def compile_loop(
 
             def report(status: Any) -> None:
                 # The thread carries on, since the rest of its block may wait for it at a barrier.
-                if recipe.checked:
+                if spec.checked:
                     target = builder.inttoptr(header.status, WORD.as_pointer())
                     builder.store(builder.sext(status.code, WORD), target)
 
@@ -167,19 +167,19 @@ def compile_loop(
         return cuda.entry(header_words + body.words, emit, body.facts)
 
 
-def compile_native(recipe: Recipe, capability: tuple[int, int], launch_bounds: Any) -> Artefact:
+def compile_native(spec: KernelSpec, capability: tuple[int, int], launch_bounds: Any) -> Artefact:
     """Compile a kernel that finds its own index."""
     with global_compiler_lock:
-        cuda = _CudaCompiler(recipe, capability)
-        compiled = cuda.compile(recipe.body, tuple(map(numba_type, recipe.arguments)))
+        cuda = _CudaCompiler(spec, capability)
+        compiled = cuda.compile(spec.body, tuple(map(numba_type, spec.arguments)))
 
         def emit(context: Any, builder: Any, words: list[Any]) -> Emitter:
             emitter, rest = Emitter(context, builder, lambda status: None), iter(words)
-            arguments = [emitter.unpack(packed, rest) for packed in recipe.arguments]
-            emitter.call(compiled, *arguments, defaults=omitted(recipe.body, len(arguments)))
+            arguments = [emitter.unpack(packed, rest) for packed in spec.arguments]
+            emitter.call(compiled, *arguments, defaults=omitted(spec.body, len(arguments)))
             return emitter
 
-        return cuda.entry(sum(packed.words for packed in recipe.arguments), emit, {}, launch_bounds)
+        return cuda.entry(sum(packed.words for packed in spec.arguments), emit, {}, launch_bounds)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from ..cuda import MAX_BLOCK, Header, Stage
+from ..cuda_abi import MAX_BLOCK, Header, Stage
 from ..exact import LIMBS
 from .emitter import ADDRESS, WORD, Emitter, word
 from .hints import Hint
@@ -20,7 +20,7 @@ from .totals import ExactTotal, Total
 _SHARED_SPACE = 3
 
 
-class _Block:
+class _ThreadBlock:
     """What a thread knows of its block, and does together with it."""
 
     def __init__(self, emitter: Emitter) -> None:
@@ -80,7 +80,7 @@ class _Block:
 
 
 def emit_entry(emitter: Emitter, body: Body, loop: Loop, header: Header) -> None:
-    builder, block = emitter.builder, _Block(emitter)
+    builder, block = emitter.builder, _ThreadBlock(emitter)
     first = emitter.add(
         header.begin, emitter.add(builder.mul(block.number, block.threads), block.thread)
     )
@@ -95,7 +95,7 @@ def emit_entry(emitter: Emitter, body: Body, loop: Loop, header: Header) -> None
         # Outside a reduction most threads have one index, and unrolling only costs registers.
         hint = None if body.totals else Hint.COLD
         with emitter.loop(first, header.end, stride, hint=hint) as position:
-            loop.walk.one(position, visit)
+            loop.index_space.one(position, visit)
 
     if not body.totals:
         sweep()

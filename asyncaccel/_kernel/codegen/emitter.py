@@ -12,7 +12,7 @@ from numba.core import cgutils, types
 from numba.np.numpy_support import from_dtype
 
 from .. import signature
-from ..signature import Array, Group, Packed
+from ..signature import Array, Packed, Tuple
 from .hints import Hint, attach
 
 WORD = ir.IntType(64)
@@ -38,7 +38,7 @@ def extremum(builder: Any, which: str, dtype: Any, a: Any, b: Any) -> Any:
 
 def numba_type(packed: Packed) -> Any:
     """The type that a packed value has in a kernel."""
-    if isinstance(packed, Group):
+    if isinstance(packed, Tuple):
         items = [numba_type(item) for item in packed.items]
         return types.BaseTuple.from_types(items, packed.kind if packed.fields else None)
     if isinstance(packed, Array):
@@ -158,7 +158,7 @@ class Emitter:
     def unpack(self, packed: Packed, words: Iterator[Any]) -> Any:
         """Rebuild a value from the next of `words`."""
         builder, kind = self.builder, numba_type(packed)
-        if isinstance(packed, Group):
+        if isinstance(packed, Tuple):
             items = [self.unpack(item, words) for item in packed.items]
             return self.context.make_tuple(builder, kind, items)
         if isinstance(packed, Array):

@@ -8,30 +8,30 @@ from typing import Any
 from numba.core import cgutils, types
 from numba.np.numpy_support import as_dtype
 
-from ..recipe import Outcome
 from ..signature import Array, Packed
+from ..spec import ReductionLayout
 from .compiler import Compiler, omitted
 from .emitter import ADDRESS, Emitter, numba_type, word
+from .index_space import IndexSpace, index_type
 from .totals import Total
-from .walks import Walk, index_type
 
 
 class Body:
     """The kernel's own code, and the totals of what it returns if this is a reduction."""
 
-    def __init__(self, compiler: Compiler, leading: tuple[Packed, ...]) -> None:
-        recipe = compiler.recipe
-        self.recipe = recipe
-        self.extent = leading[-1]
-        self.destination = None if recipe.ops is None else leading[0]
-        self.words = sum(packed.words for packed in (*leading, *recipe.arguments))
-        argument_types = (index_type(self.extent), *map(numba_type, recipe.arguments))
-        self.compiled = compiler.compile(recipe.body, argument_types)
+    def __init__(self, compiler: Compiler, hidden_params: tuple[Packed, ...]) -> None:
+        spec = compiler.spec
+        self.spec = spec
+        self.extent = hidden_params[-1]
+        self.destination = None if spec.ops is None else hidden_params[0]
+        self.words = sum(packed.words for packed in (*hidden_params, *spec.arguments))
+        argument_types = (index_type(self.extent), *map(numba_type, spec.arguments))
+        self.compiled = compiler.compile(spec.body, argument_types)
         self.totals: list[Total] = []
         self.facts: dict[str, Any] = {}
         self.is_tuple = isinstance(self.compiled.signature.return_type, types.BaseTuple)
         self.record_size = 0
-        if recipe.ops is not None:
+        if spec.ops is not None:
             self._prepare_totals(compiler)
 
     def _prepare_totals(self, compiler: Compiler) -> None:
@@ -43,12 +43,12 @@ class Body:
                 f"on every path, but this one returns {returned}"
             )
         names = [as_dtype(types.unliteral(term)).name for term in terms]
-        outcome = Outcome.of(self.recipe, names, self.is_tuple)
+        reduction = ReductionLayout.of(self.spec, names, self.is_tuple)
         if isinstance(self.destination, Array):
-            outcome.check_out_dtype(self.recipe.name, self.destination.dtype)
+            reduction.check_out_dtype(self.spec.name, self.destination.dtype)
         self.facts["returns"] = [names, self.is_tuple]
-        self.record_size = outcome.record.itemsize
-        self.totals = [Total.of(compiler, outcome, *pair) for pair in enumerate(terms)]
+        self.record_size = reduction.record.itemsize
+        self.totals = [Total.of(compiler, reduction, *pair) for pair in enumerate(terms)]
 
 
 class Loop:
@@ -59,13 +59,13 @@ class Loop:
         self._emitter = emitter
         size = 0 if body.destination is None else body.destination.words
         self._destination = [next(words) for _ in range(size)]
-        self.walk = Walk.read(emitter, body.extent, words)
-        self._arguments = [emitter.unpack(packed, words) for packed in body.recipe.arguments]
+        self.index_space = IndexSpace.read(emitter, body.extent, words)
+        self._arguments = [emitter.unpack(packed, words) for packed in body.spec.arguments]
 
     def run(self, index: Any) -> list[Any]:
         """Call the kernel, and give one term for each total."""
         body = self._body
-        defaults = omitted(body.recipe.body, 1 + len(self._arguments))
+        defaults = omitted(body.spec.body, 1 + len(self._arguments))
         returned = self._emitter.call(body.compiled, index, *self._arguments, defaults=defaults)
         if not body.totals:
             return []

@@ -13,7 +13,7 @@ from numba.np.numpy_support import from_dtype
 from ..exact import DIGIT_BITS, DIGITS, LIMBS
 from ..language import function
 from ..ops import EXACT_SUM, MAX, MIN, PROD, SUM, Op
-from ..recipe import Outcome
+from ..spec import ReductionLayout
 from . import limbs
 from .compiler import Compiler
 from .emitter import BYTE, WORD, Emitter, array_at, extremum, word
@@ -35,21 +35,23 @@ def _multiply(a: complex, b: complex) -> complex:
 class Total(ABC):
     """One of the values of a reduction."""
 
-    def __init__(self, compiler: Compiler, outcome: Outcome, place: int, term_type: Any) -> None:
-        assert outcome.record.fields is not None
+    def __init__(
+        self, compiler: Compiler, reduction: ReductionLayout, place: int, term_type: Any
+    ) -> None:
+        assert reduction.record.fields is not None
         self.compiler = compiler
-        self.op: Op = outcome.ops[place]
+        self.op: Op = reduction.ops[place]
         self.term_type = term_type
-        field = outcome.record.fields[f"f{place}"]
+        field = reduction.record.fields[f"f{place}"]
         self.dtype: np.dtype[Any] = field[0]
         self.offset: int = field[1]
         self.size = self.dtype.itemsize
         self.type = from_dtype(self.dtype.base)
 
     @staticmethod
-    def of(compiler: Compiler, outcome: Outcome, place: int, term_type: Any) -> Total:
-        kind = ExactTotal if outcome.ops[place] is EXACT_SUM else PlainTotal
-        return kind(compiler, outcome, place, term_type)
+    def of(compiler: Compiler, reduction: ReductionLayout, place: int, term_type: Any) -> Total:
+        kind = ExactTotal if reduction.ops[place] is EXACT_SUM else PlainTotal
+        return kind(compiler, reduction, place, term_type)
 
     def cells(self, emitter: Emitter, count: int = 1, align: int | None = None) -> Any:
         """Uninitialised cells on the stack."""
@@ -127,7 +129,7 @@ class PlainTotal(Total):
         return context.cast(builder, emitter.call(combine, a, b), returned, self.type)
 
     def _custom_combine(self) -> Any:
-        combine = self.compiler.recipe.combines[self.op]
+        combine = self.compiler.spec.combines[self.op]
         compiled = self.compiler.compile(combine, (self.type, self.type))
         returned = compiled.signature.return_type
         if not isinstance(returned, (types.Number, types.Boolean)):

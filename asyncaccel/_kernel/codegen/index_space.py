@@ -9,7 +9,7 @@ from typing import Any
 from numba.core import cgutils, types
 
 from ..extents import LIMIT, Grouped, Listed
-from ..signature import Array, Group, Packed, Scalar
+from ..signature import Array, Packed, Scalar, Tuple
 from . import wraparound
 from .emitter import WORD, Emitter, numba_type, word
 from .hints import Hint
@@ -21,23 +21,23 @@ Run = Callable[[Any, Callable[[Any], Any], bool], None]
 
 def index_type(extent: Packed) -> Any:
     """The type of the kernel's first argument."""
-    assert isinstance(extent, Group)
+    assert isinstance(extent, Tuple)
     axes = extent.items[0] if extent.kind is Listed else extent
-    if isinstance(axes, Group) and axes.kind is tuple and not isinstance(axes.items[0], Scalar):
+    if isinstance(axes, Tuple) and axes.kind is tuple and not isinstance(axes.items[0], Scalar):
         return types.UniTuple(types.int64, len(axes.items))
     return types.int64
 
 
-class Walk(ABC):
+class IndexSpace(ABC):
     """An extent, read from its words."""
 
-    def __init__(self, emitter: Emitter, extent: Group) -> None:
+    def __init__(self, emitter: Emitter, extent: Tuple) -> None:
         self.emitter = emitter
         self._is_tuple = isinstance(index_type(extent), types.UniTuple)
 
     @staticmethod
-    def read(emitter: Emitter, extent: Packed, words: Iterator[Any]) -> Walk:
-        assert isinstance(extent, Group)
+    def read(emitter: Emitter, extent: Packed, words: Iterator[Any]) -> IndexSpace:
+        assert isinstance(extent, Tuple)
         if extent.kind is Grouped:
             return _Groups(emitter, extent, words)
         return (_List if extent.kind is Listed else _Box)(emitter, extent, words)
@@ -69,8 +69,8 @@ class Walk(ABC):
         )
 
 
-class _Box(Walk):
-    def __init__(self, emitter: Emitter, extent: Group, words: Iterator[Any]) -> None:
+class _Box(IndexSpace):
+    def __init__(self, emitter: Emitter, extent: Tuple, words: Iterator[Any]) -> None:
         super().__init__(emitter, extent)
         axes = extent.items if self._is_tuple else (extent,)
         self._axes = [[next(words) for _ in range(axis.words)] for axis in axes]
@@ -125,11 +125,11 @@ class _Box(Walk):
         )
 
 
-class _List(Walk):
-    def __init__(self, emitter: Emitter, extent: Group, words: Iterator[Any]) -> None:
+class _List(IndexSpace):
+    def __init__(self, emitter: Emitter, extent: Tuple, words: Iterator[Any]) -> None:
         super().__init__(emitter, extent)
         ids = extent.items[0]
-        columns = ids.items if isinstance(ids, Group) else (ids,)
+        columns = ids.items if isinstance(ids, Tuple) else (ids,)
         self._columns = [self._table(column, words) for column in columns]
 
     def _index_at(self, position: Any) -> Any:
@@ -143,8 +143,8 @@ class _List(Walk):
         run(count, lambda k: self._index_at(self.emitter.add(begin, k)), False)
 
 
-class _Groups(Walk):
-    def __init__(self, emitter: Emitter, extent: Group, words: Iterator[Any]) -> None:
+class _Groups(IndexSpace):
+    def __init__(self, emitter: Emitter, extent: Tuple, words: Iterator[Any]) -> None:
         super().__init__(emitter, extent)
         spans, ids = extent.items
         self._spans = self._table(spans, words)

@@ -20,7 +20,7 @@ from .signature import Packed, parse, unsupported_dtype
 Ops = Op | tuple[Op, ...]
 
 
-class Recipe:
+class KernelSpec:
     """A function, frozen together with its reduction's ops, and the types of its arguments.
 
     Building one is quick and raises for the mistakes that need no compiler to be seen.
@@ -68,7 +68,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReductionLayout:
     """The values of a reduction, and the record in which their running totals are kept."""
 
     ops: tuple[Op, ...]
@@ -79,9 +79,9 @@ class Outcome:
     is_final: bool
 
     @classmethod
-    def of(cls, recipe: Recipe, returned: list[str], is_tuple: bool) -> Outcome:
-        """The outcome for a kernel that returns values of the `returned` dtypes."""
-        ops = recipe.ops_for(len(returned))
+    def of(cls, spec: KernelSpec, returned: list[str], is_tuple: bool) -> ReductionLayout:
+        """The layout for a kernel that returns values of the `returned` dtypes."""
+        ops = spec.ops_for(len(returned))
         dtypes = tuple(op.result_dtype(name) for op, name in zip(ops, returned, strict=True))
         # The empty field aligns the record, so that records can follow one another.
         fields = [("", _total_dtype(op, dtype)) for op, dtype in zip(ops, dtypes, strict=True)]

@@ -1,0 +1,53 @@
+"""What the CPU compiler and the loader agree on: the target, the symbols and the error word."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+NO_DETAILS = -1  # The error word of a failure that carries no exception.
+
+
+def foreign_symbols(symbols: list[str]) -> list[str]:
+    """Those that only Numba can provide, unlike the C library's and Python's.
+
+    The answer may differ between the process that compiles and one that loads: Numba brings
+    libraries with it, such as Intel's vector mathematics.
+    """
+    process = ctypes.CDLL(None)
+    return [
+        name
+        for name in symbols
+        if name.startswith(("numba_", "NRT_")) or not hasattr(process, name)
+    ]
+
+
+def unknown_symbols(symbols: list[str]) -> list[str]:
+    """Those that LLVM cannot find. It would end the process if it loaded code that uses one."""
+    import llvmlite.binding as llvm
+
+    return [name for name in symbols if not llvm.address_of_symbol(name)]
+
+
+def target_machine() -> Any:
+    """A new LLVM target machine for this processor."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, name, features = host_processor()
+    relocation = {"x86": "static", "pow": "pic", "ppc": "pic"}.get(triple[:3], "default")
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=name, features=features, opt=2, reloc=relocation, jit=True
+    )
+
+
+def host_processor() -> tuple[str, str, str]:
+    """LLVM's triple, name and features for this processor."""
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot tell on every platform; the name then implies them.
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
