@@ -1,6 +1,6 @@
 """Private channels, for operations that are made of messages, such as a halo's.
 
-Such an operation is a `Communication`: it claims its transfers as it is submitted, which fixes
+Such an operation is a `Communication`: it takes its tickets as it is submitted, which fixes
 their order, and begins them once its inputs are ready. A transfer holds its buffer until MPI has
 let go, even if the task was abandoned, so reuse a buffer only after the transfer's `outcome`.
 """
@@ -11,8 +11,8 @@ from typing import Any
 
 from .._task import Task
 from .endpoint import Endpoint
+from .transport.posting_order import Route
 from .transport.transfer import Transfer
-from .transport.turns import Route
 
 
 class Channel:
@@ -28,11 +28,12 @@ class Channel:
         self._route, self._tag = route, tag
 
     def send(self, task: Task[Any], dest: int) -> Transfer:
-        """Claim the next message to `dest`, which may be this rank, for `task`."""
+        """The ticket of `task` for the next message to `dest`, which may be this rank."""
         return Transfer(self._route.sends, task, dest, self._tag)
 
     def receive(self, task: Task[Any], source: int) -> Transfer:
-        """Claim the next message from `source` for `task`. Its outcome is a `Status`."""
+        """The ticket of `task` for the next message from `source`. Its outcome is a `Status`."""
         transfer = Transfer(self._route.receives, task, source, self._tag)
-        transfer.obliges = True  # with no tags to tell them apart, the next would get its message
+        # A channel has one tag, so if this receive were left out, the next would get its message.
+        transfer.peer_depends_on_it = True
         return transfer

@@ -15,14 +15,14 @@ from .._task.errors import Error
 from .._task.loops import attach_running_loop
 from . import library
 from .collectives.launch_reduce import ReduceAcross
-from .collectives.link import Link
+from .collectives.local_ranks import LocalRanks
 from .collectives.methods import Collectives
+from .collectives.mpi_collectives import MpiCollectives
 from .collectives.splitting import Duplicate, Split
-from .collectives.team import Team
-from .endpoint import Endpoint, Family
+from .endpoint import Endpoint, RankState
 from .options import Options
 from .point_to_point import PointToPoint
-from .roster import Roster
+from .rank_map import RankMap
 from .shortcut import Shortcut
 
 
@@ -40,15 +40,23 @@ class Comm(PointToPoint, Collectives):
     """
 
     def __init__(self, mpi_comm: Any = None) -> None:
-        link = None
+        mpi_collectives = None
         if mpi_comm is not None or library.is_in_job() or importlib.util.find_spec("mpi4py"):
             library.mpi()  # starting MPI is slow, and needs no lock
             with graph.lock:
-                link = Link(library.checked_communicator(mpi_comm), is_ours=False)
+                mpi_collectives = MpiCollectives(
+                    library.checked_communicator(mpi_comm), is_ours=False
+                )
         with graph.lock:
-            roster = Roster.regular(link.size, 1, link.here) if link else Roster.regular(1, 1, 0)
+            rank_map = (
+                RankMap.regular(mpi_collectives.size, 1, mpi_collectives.here)
+                if mpi_collectives
+                else RankMap.regular(1, 1, 0)
+            )
             self._endpoint = Endpoint(
-                Team(roster, link), roster.here, Family(roster.here, placement())
+                LocalRanks(rank_map, mpi_collectives),
+                rank_map.here,
+                RankState(rank_map.here, placement()),
             )
         self._shortcut = Shortcut.of(self._endpoint)
         attach_running_loop()
@@ -72,12 +80,12 @@ class Comm(PointToPoint, Collectives):
     @property
     def node_rank(self) -> int:
         """This rank's place among the job's ranks on its node. A `split` keeps it."""
-        return self._endpoint.family.placement.node_rank
+        return self._endpoint.rank_state.placement.node_rank
 
     @property
     def device(self) -> Device:
         """The default device of this rank: the GPU for its `node_rank`, or the CPU."""
-        return self._endpoint.family.device()
+        return self._endpoint.rank_state.device()
 
     def dup(self, **options: Unpack[Options]) -> Task[Self]:
         """A collective that gives a Comm of the same ranks, with traffic of its own."""
@@ -154,5 +162,5 @@ class Comm(PointToPoint, Collectives):
 
     def __repr__(self) -> str:
         endpoint = self._endpoint
-        state = "broken" if endpoint.culprit else f"{len(endpoint.claims)} pending"
+        state = "broken" if endpoint.culprit else f"{len(endpoint.tickets)} pending"
         return f"<Comm rank {self.rank} of {self.size}: {state}>"

@@ -16,7 +16,7 @@ from .._task.errors import CommError
 from .._task.failure import Report, log
 from .._task.progress import progress
 from .._task.threads import host_threads
-from .endpoint import Endpoint, Family
+from .endpoint import Endpoint, RankState
 from .library import mpi
 from .messages import Receive
 from .requests import wrap_request, wrapped_requests
@@ -29,18 +29,20 @@ _BROKEN_SECONDS = 2.0
 class Ending:
     """Runs once for the process, when all its ranks have returned."""
 
-    def __init__(self, families: list[Family], failures: Report, comm: Any) -> None:
-        self._families, self._failures = families, failures
+    def __init__(self, rank_states: list[RankState], failures: Report, comm: Any) -> None:
+        self._rank_states, self._failures = rank_states, failures
         #: A communicator of the job's processes for our own use; None if there is only this one.
         self._comm = comm
-        self._debt_count, self._last_movement = 0, 0.0
+        self._pending_count, self._last_movement = 0, 0.0
         with graph.lock:
             self._busy_before = set(graph.busy)
 
     async def finish(self) -> None:
         """Raise the first failure that nobody has seen, or else see all work to its end."""
-        is_broken = await self._anywhere(any(family.has_broken for family in self._families))
-        await self._until(partial(self._has_paid_its_debts, is_broken), self._debts)
+        is_broken = await self._anywhere(
+            any(rank_state.has_broken for rank_state in self._rank_states)
+        )
+        await self._until(partial(self._is_done_sending, is_broken), self._pending_sends)
         await self._anywhere(False)
         await self._until(lambda: not self._has_local_work(), self._unfinished)
         # Nobody is left to send to the receives that remain.
@@ -54,7 +56,7 @@ class Ending:
 
     def _endpoints(self) -> list[Endpoint]:
         with graph.lock:
-            return [endpoint for family in self._families for endpoint in family.open]
+            return [endpoint for rank_state in self._rank_states for endpoint in rank_state.open]
 
     async def _anywhere(self, flag: bool) -> bool:
         """Wait for the other processes, and say whether any has `flag`."""
@@ -64,9 +66,9 @@ class Ending:
         own, total = np.array([flag], np.int32), np.zeros(1, np.int32)
         with graph.lock:
             request = self._comm.Iallreduce(own, total, mpi().MAX)
-        meeting = wrap_request(request, keep=(own, total))
-        await self._until(meeting.done, list)
-        meeting.result()
+        allreduce = wrap_request(request, keep=(own, total))
+        await self._until(allreduce.done, list)
+        allreduce.result()
         return bool(total[0])
 
     async def _until(
@@ -86,30 +88,30 @@ class Ending:
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         self._failures.raise_first()
 
-    def _debts(self) -> list[Task[Any]]:
-        """The sends and collectives that have not ended."""
+    def _pending_sends(self) -> list[Task[Any]]:
+        """The unfinished tasks that a peer depends on: sends, and also collectives and halos."""
         return [
             task
             for endpoint in self._endpoints()
-            for task, claims in endpoint.claims.items()
-            if any(claim.obliges for claim in claims)
+            for task, tickets in endpoint.tickets.items()
+            if any(ticket.peer_depends_on_it for ticket in tickets)
         ]
 
-    def _has_paid_its_debts(self, is_broken: bool) -> bool:
-        debts = self._debts()
-        if len(debts) != self._debt_count or self._may_yet_move():
-            self._debt_count, self._last_movement = len(debts), monotonic()
-            return not debts
-        if not debts:
+    def _is_done_sending(self, is_broken: bool) -> bool:
+        pending = self._pending_sends()
+        if len(pending) != self._pending_count or self._may_yet_move():
+            self._pending_count, self._last_movement = len(pending), monotonic()
+            return not pending
+        if not pending:
             return True
         # What waits for a broken rank waits for ever. In another process, we cannot be sure.
         is_stuck = self._comm is None or monotonic() > self._last_movement + _BROKEN_SECONDS
         if is_stuck and is_broken:
-            log.warning("a Comm has broken, so aa.run gives up %s", _listed(debts))
+            log.warning("a Comm has broken, so aa.run gives up %s", _listed(pending))
             return True
         if self._comm is None:
             raise CommError(
-                f"every rank has returned, and nothing matches {_listed(debts)}; each send needs "
+                f"every rank has returned, and nothing matches {_listed(pending)}; each send needs "
                 "its receive, and each collective its call on every rank"
             )
         return False
@@ -133,23 +135,27 @@ class Ending:
         return host_threads.load > 0 or any(map(_is_running, self._tasks()))
 
 
-async def linger(family: Family, released: asyncio.Event) -> None:
+async def linger(rank_state: RankState, released: asyncio.Event) -> None:
     """Keep the loop of a rank that has returned, for its pending `async def` host tasks."""
     complain_at = monotonic() + _PATIENCE_SECONDS
     while not released.is_set():
         with graph.lock:
-            _raise_unseen(family)
-            stuck = [task for each in family.open for task in each.team.waiting_for(each)]
+            _raise_unseen(rank_state)
+            stuck = [
+                task for each in rank_state.open for task in each.local_ranks.waiting_for(each)
+            ]
             if stuck and monotonic() > complain_at:
-                log.warning("rank %d has returned without joining %s", family.rank, _listed(stuck))
+                log.warning(
+                    "rank %d has returned without joining %s", rank_state.rank, _listed(stuck)
+                )
                 complain_at = float("inf")
         with suppress(TimeoutError):
             await asyncio.wait_for(released.wait(), _LONGEST_PAUSE)
 
 
-def _raise_unseen(family: Family) -> None:
+def _raise_unseen(rank_state: RankState) -> None:
     """Raise a failure that is surely this rank's, while the other ranks may still see theirs."""
-    for each in family.open:
+    for each in rank_state.open:
         each.group.raise_first()
         failure = each.culprit and each.culprit._failure
         if failure and not failure.seen:

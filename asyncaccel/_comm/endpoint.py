@@ -17,17 +17,17 @@ from .._task import (
 )
 from .._task.errors import ClosedError, CommError
 from .._task.internal import defer
-from .claim import Claim
 from .options import Options, submit
-from .reservation import Room
+from .reservation import ReservedRange
+from .ticket import OrderTicket
 
 if TYPE_CHECKING:
-    from .collectives.team import Team
-    from .transport.turns import Route
+    from .collectives.local_ranks import LocalRanks
+    from .transport.posting_order import Route
 
 
-class Family:
-    """One rank's endpoints that descend from the same first one."""
+class RankState:
+    """What one rank's first Comm shares with all that come from it by `dup` and `split`."""
 
     def __init__(self, rank: int, placement: Placement) -> None:
         #: Its number in the first Comm, which traces and diagnostics go by.
@@ -46,20 +46,20 @@ class Family:
 
 
 class Endpoint:
-    def __init__(self, team: Team, rank: int, family: Family) -> None:
-        self.team = team
+    def __init__(self, local_ranks: LocalRanks, rank: int, rank_state: RankState) -> None:
+        self.local_ranks = local_ranks
         self.rank = rank
-        self.size = team.roster.size
-        self.family = family
-        family.open[self] = None
+        self.size = local_ranks.rank_map.size
+        self.rank_state = rank_state
+        rank_state.open[self] = None
         self.group = Group(f"rank {rank} of a Comm of {self.size}")
-        self.group.rank = family.rank
-        self.route = team.new_route(self, team.transport)
+        self.group.rank = rank_state.rank
+        self.route = local_ranks.new_route(self, local_ranks.transport)
         #: The route of all its channels, once one has been opened.
         self.private_route: Route | None = None
         self.collectives_submitted = 0
-        #: The tasks that have not ended, on whichever queue.
-        self.claims: dict[Task[Any], Sequence[Claim]] = {}
+        #: The tickets of each task that has not ended, on whichever queue.
+        self.tickets: dict[Task[Any], Sequence[OrderTicket]] = {}
         #: The task that broke it.
         self.culprit: Task[Any] | None = None
         self._how_it_broke: tuple[str, BaseException | None] = ("", None)
@@ -80,8 +80,8 @@ class Endpoint:
         if self.culprit is not None:
             raise self.broken_error()
 
-    def reserve(self) -> Room:
-        return Room(self)
+    def reserve(self) -> ReservedRange:
+        return ReservedRange(self)
 
     def broken_error(self) -> CommError:
         how, cause = self._how_it_broke
@@ -96,22 +96,22 @@ class Endpoint:
         """Refuse all further operations, and fail the pending ones that no peer has noticed."""
         if self.culprit is None:
             self.culprit, self._how_it_broke = culprit, (f"{culprit._describe()} {fate}", cause)
-            self.family.has_broken = True
+            self.rank_state.has_broken = True
             defer(self._fail_pending)
 
     def _fail_pending(self) -> None:
-        for claims in list(self.claims.values()):
-            for claim in claims:
-                if not claim.ended:
-                    claim.give_up(self.broken_error())
+        for tickets in list(self.tickets.values()):
+            for ticket in tickets:
+                if not ticket.ended:
+                    ticket.withdraw_with_error(self.broken_error())
 
     def retire(self, task: Task[Any]) -> None:
-        self.claims.pop(task, None)
+        self.tickets.pop(task, None)
 
     def abandon(self, reason: str) -> None:
         """Stop waiting for the peers."""
         with graph.lock:
-            graph.withdraw(self.claims, reason, abandon=True)
+            graph.withdraw(self.tickets, reason, abandon=True)
 
     def close(self, *, report: bool = True) -> Task[None]:
         """Refuse new operations, and free what MPI holds once the pending ones have ended."""
@@ -122,7 +122,7 @@ class Endpoint:
                 if self.culprit is not None:
                     self.abandon("its broken Comm was closed")
                 closing: Task[None] = Task(_Leave(self), self.group, essential=True)
-                graph.submit(closing, (), tuple(self.claims))
+                graph.submit(closing, (), tuple(self.tickets))
                 self.closing = closing
         return drain(self.group, name="close", report=report)
 
@@ -135,6 +135,6 @@ class _Leave(Operation):
         self._endpoint = endpoint
 
     def start(self, task: Task[Any]) -> None:
-        del self._endpoint.family.open[self._endpoint]
-        self._endpoint.team.leave()
+        del self._endpoint.rank_state.open[self._endpoint]
+        self._endpoint.local_ranks.leave()
         graph.finish(task)

@@ -17,7 +17,7 @@ from . import staging
 from .endpoint import Endpoint
 from .operation import Communication
 from .transport.direct import Posted
-from .transport.transfer import CLAIMED, Status, Transfer
+from .transport.transfer import NOT_BEGUN, Status, Transfer
 
 NOTHING_RECEIVED = Status(None, None, 0)
 
@@ -52,8 +52,8 @@ class _Message(Communication):
     def start(self, task: Task[Any]) -> None:
         array, (transfer,) = self.array, self._transfers(task)
         is_plain = array is not None and self.timeout is None
-        if is_plain and staging.is_passable(array, transfer.turns.transport.takes_device):
-            transfer.waiter = task  # nothing comes before or after, so no steps are needed
+        if is_plain and staging.is_passable(array, transfer.order.transport.takes_device):
+            transfer.waiter = task  # with no staging to do, the task ends with the transfer
             transfer.begin(array)
         else:
             super().start(task)
@@ -66,10 +66,10 @@ class _Message(Communication):
         return Posted(transfer, request)
 
     def recall(self, task: Task[Any]) -> bool:
-        return any(transfer.recall() for transfer in self._transfers(task))
+        return any(transfer.try_withdraw() for transfer in self._transfers(task))
 
     def _transfers(self, task: Task[Any]) -> Sequence[Transfer]:
-        return self.endpoint.claims.get(task, ())  # type: ignore[return-value]
+        return self.endpoint.tickets.get(task, ())  # type: ignore[return-value]
 
 
 class Send(_Message):
@@ -80,12 +80,12 @@ class Send(_Message):
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return (self.array,), ()
 
-    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
+    def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
         return (Transfer(self.endpoint.route.sends, task, self.peer, self.tag),)
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
-        (transfer,) = claims
-        takes_device = transfer.turns.transport.takes_device
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        (transfer,) = tickets
+        takes_device = transfer.order.transport.takes_device
         transfer.begin((yield from staging.passable(self.array, takes_device)))
         yield from transfer.outcome()
 
@@ -105,7 +105,7 @@ class Receive(_Message):
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return (), (self.array,)
 
-    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
+    def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
         return (Transfer(self.endpoint.route.receives, task, self.peer, self.tag),)
 
     def bytes_moved(self, task: Task[Any]) -> int:
@@ -114,8 +114,8 @@ class Receive(_Message):
     def unwanted(self, task: Task[Any]) -> None:
         _withdraw_unwanted(task)
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
-        (transfer,) = claims
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        (transfer,) = tickets
         _begin_receiving(transfer, self.array, self.timeout)
         return (yield from _finish_receiving(transfer, self.array))
 
@@ -129,9 +129,9 @@ class ReceiveObject(Receive):
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return (), ()
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
-        yield from super().communicate(task, claims)
-        return (yield from unpickled(claims[0].array))
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        yield from super().communicate(task, tickets)
+        return (yield from unpickled(tickets[0].array))
 
 
 class SendReceive(Communication):
@@ -145,17 +145,17 @@ class SendReceive(Communication):
         send, receive = self._send, self._receive
         return (send.array,) if send else (), (receive.array,) if receive else ()
 
-    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
-        return [half.claim(task)[0] for half in (self._send, self._receive) if half]
+    def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
+        return [half.take_tickets(task)[0] for half in (self._send, self._receive) if half]
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         if self._send is None or self._receive is None:
             half = self._send or self._receive
-            status = (yield from half.communicate(task, claims)) if half else None
+            status = (yield from half.communicate(task, tickets)) if half else None
             return status or NOTHING_RECEIVED
-        outgoing, incoming = claims
+        outgoing, incoming = tickets
         source, target = self._send.array, self._receive.array
-        takes_device = outgoing.turns.transport.takes_device
+        takes_device = outgoing.order.transport.takes_device
         overlap = staging.may_overlap(source, target)
         source = yield from staging.passable(source, takes_device, detach=overlap)
         _begin_receiving(incoming, target, None)
@@ -164,18 +164,18 @@ class SendReceive(Communication):
         return (yield from _finish_receiving(incoming, target))
 
     def recall(self, task: Task[Any]) -> bool:
-        claims = self.endpoint.claims.get(task, ())
-        return self._send is None and any(claim.recall() for claim in claims)
+        tickets = self.endpoint.tickets.get(task, ())
+        return self._send is None and any(ticket.try_withdraw() for ticket in tickets)
 
     def unwanted(self, task: Task[Any]) -> None:
         """Withdraw the receive. The peer counts on the send, which goes on as a task of its own."""
         if self._receive is None:
             return
         if self._send is not None:
-            outgoing, incoming = cast(Sequence[Transfer], self.endpoint.claims[task])
-            if incoming.state != CLAIMED and not incoming.recall():
+            outgoing, incoming = cast(Sequence[Transfer], self.endpoint.tickets[task])
+            if incoming.state != NOT_BEGUN and not incoming.try_withdraw():
                 return
-            self.endpoint.claims[task] = (incoming,)
+            self.endpoint.tickets[task] = (incoming,)
             rest = _RemainingSend(self._send, outgoing)
             graph.bequeath(task, Task(rest, task._group, task._lane))
         _withdraw_unwanted(task)
@@ -189,13 +189,13 @@ class _RemainingSend(Communication):
     def __init__(self, send: Send, transfer: Transfer) -> None:
         self.endpoint, self._send, self._transfer = send.endpoint, send, transfer
 
-    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
+    def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
         self._transfer.pass_to(task)
         return (self._transfer,)
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
-        if self._transfer.state == CLAIMED:
-            yield from self._send.communicate(task, claims)
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        if self._transfer.state == NOT_BEGUN:
+            yield from self._send.communicate(task, tickets)
         else:
             yield from self._transfer.outcome()
 
@@ -205,7 +205,7 @@ def _withdraw_unwanted(task: Task[Any]) -> None:
 
 
 def _begin_receiving(transfer: Transfer, array: Array | None, timeout: float | None) -> None:
-    takes_device = transfer.turns.transport.takes_device
+    takes_device = transfer.order.transport.takes_device
     if array is not None and not staging.is_passable(array, takes_device):
         gpu = staging.gpu_of(array)
         array = staging.buffer(gpu, array.shape, array.dtype, on_device=takes_device)
@@ -229,7 +229,7 @@ def _limit_wait(transfer: Transfer, timeout: float) -> None:
             del stand_in.checks[check]
         elif monotonic() >= deadline:
             message = f"no message for {transfer.describe()} came within {timeout} s"
-            transfer.give_up(TimeoutError(message))
+            transfer.withdraw_with_error(TimeoutError(message))
 
     stand_in.checks[check] = None
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from .._task import Procedure, Steps, Task, graph
 from .._task.errors import DependencyError
-from .claim import Claim
 from .endpoint import Endpoint
+from .ticket import OrderTicket
 
 
 class Communication(Procedure):
-    """A procedure that claims its places in a communicator's order as it is submitted.
+    """A procedure that takes its order tickets as it is submitted.
 
     It keeps nothing about a run, so it can be submitted again. If it is skipped, withdrawn or
     abandoned, or raises while a peer still counts on it, the communicator breaks on this rank.
@@ -26,42 +26,42 @@ class Communication(Procedure):
     endpoint: Endpoint
 
     @abstractmethod
-    def claim(self, task: Task[Any]) -> Sequence[Claim]:
-        """Take the places of one run."""
+    def take_tickets(self, task: Task[Any]) -> Sequence[OrderTicket]:
+        """Take a ticket for each message or collective of one run."""
 
     @abstractmethod
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
-        """The steps of one run, which must see each of its `claims` to its end."""
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        """The steps of one run, which must see each of its `tickets` to its end."""
 
     @property
     def outside_order(self) -> Endpoint:
         return self.endpoint
 
     def submitted(self, task: Task[Any]) -> None:
-        self.endpoint.claims[task] = self.claim(task)
+        self.endpoint.tickets[task] = self.take_tickets(task)
 
     def steps(self, task: Task[Any]) -> Steps[Any]:
         endpoint = self.endpoint
-        claims = endpoint.claims[task]
+        tickets = endpoint.tickets[task]
         try:
-            result = yield from self.communicate(task, claims)
+            result = yield from self.communicate(task, tickets)
         except Exception as error:
-            if any(claim.obliges and not claim.ended for claim in claims):
+            if any(ticket.peer_depends_on_it and not ticket.ended for ticket in tickets):
                 endpoint.break_off(task, "failed", error)
-            self._forfeit(task)
+            self._release_tickets(task)
             raise
         endpoint.retire(task)
         return result
 
     def dropped(self, task: Task[Any]) -> None:
-        if any(claim.obliges for claim in self.endpoint.claims.get(task, ())):
+        if any(ticket.peer_depends_on_it for ticket in self.endpoint.tickets.get(task, ())):
             fate = "was skipped" if isinstance(task._value, DependencyError) else "was withdrawn"
             self.endpoint.break_off(task, fate, task._failure.error if task._failure else None)
-        self._forfeit(task)
+        self._release_tickets(task)
 
-    def _forfeit(self, task: Task[Any]) -> None:
-        for claim in self.endpoint.claims.get(task, ()):
-            claim.forfeit()
+    def _release_tickets(self, task: Task[Any]) -> None:
+        for ticket in self.endpoint.tickets.get(task, ()):
+            ticket.owner_ended()
         self.endpoint.retire(task)
 
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
@@ -74,11 +74,11 @@ class Communication(Procedure):
         return None
 
     def _first_obstacle(self, task: Task[Any]) -> Task[Any] | None:
-        own = [claim for claim in self.endpoint.claims.get(task, ()) if claim.awaits_turn()]
-        for earlier, claims in self.endpoint.claims.items() if own else ():
+        own = [ticket for ticket in self.endpoint.tickets.get(task, ()) if ticket.awaits_turn()]
+        for earlier, tickets in self.endpoint.tickets.items() if own else ():
             if earlier is task:
                 break
-            if any(mine.is_behind(theirs) for mine in own for theirs in claims):
+            if any(mine.is_behind(theirs) for mine in own for theirs in tickets):
                 return earlier
         return None
 
@@ -87,5 +87,5 @@ class Communication(Procedure):
         return max(sum(array.nbytes for array in side) for side in (reads, writes))
 
     def waits_for(self, task: Task[Any]) -> str | None:
-        pending = [claim for claim in self.endpoint.claims.get(task, ()) if not claim.ended]
-        return " and ".join(claim.describe() for claim in pending) or None
+        pending = [ticket for ticket in self.endpoint.tickets.get(task, ()) if not ticket.ended]
+        return " and ".join(ticket.describe() for ticket in pending) or None

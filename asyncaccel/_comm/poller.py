@@ -177,7 +177,7 @@ class Poller:
     def _finalise(self, *attribute: object) -> None:
         if graph.closed:
             return
-        self._finish_debts()
+        self._finish_pending_sends()
         with graph.lock:
             cancelled = self._cancel_receives()
             self.is_finalising = True
@@ -191,12 +191,12 @@ class Poller:
         if self._is_guarding and not self.is_finalised():
             with graph.lock:
                 self._leak_buffers()
-            self._finish_debts()
+            self._finish_pending_sends()
             with graph.lock:
                 self._cancel_receives()
 
-    def _finish_debts(self) -> None:
-        """Give what peers count on a moment to end. Call it without the lock."""
+    def _finish_pending_sends(self) -> None:
+        """Give unfinished sends and collectives a moment to end. Call it without the lock."""
         deadline = monotonic() + _GRACE_SECONDS
         while monotonic() < deadline:
             rings = _native.rings()

@@ -1,4 +1,4 @@
-"""Room in a communicator's order for the passes of a replay that are submitted later."""
+"""A range of a communicator's order, reserved for a replay's passes that are submitted later."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from .endpoint import Endpoint
 
 
-class Room(Reservation):
+class ReservedRange(Reservation):
     """Collectives get their numbers from a range that was left free.
 
-    Messages need no room: they are ordered among themselves, and apart from all that are pending.
+    Messages need no range: they are ordered among themselves, and apart from all that are pending.
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -30,14 +30,14 @@ class Room(Reservation):
     def __enter__(self) -> None:
         self._swap_numbers()
         routes = filter(None, (self._endpoint.route, self._endpoint.private_route))
-        all_turns = [turns for route in routes for turns in (route.sends, route.receives)]
-        self._set_aside = [(turns, turns.swap_pending({})) for turns in all_turns]
+        orders = [order for route in routes for order in (route.sends, route.receives)]
+        self._set_aside = [(order, order.swap_pending({})) for order in orders]
 
     def __exit__(self, *exception: object) -> None:
         self._swap_numbers()
         while self._set_aside:
-            turns, pending = self._set_aside.pop()
-            turns.swap_pending(pending)
+            order, pending = self._set_aside.pop()
+            order.swap_pending(pending)
 
     def _swap_numbers(self) -> None:
         endpoint, own = self._endpoint, self._next_collective

@@ -19,18 +19,18 @@ from .._task.failure import Report, add_note, watch_failures
 from .._task.loops import attach_running_loop, running_loop
 from .._task.operation import current_rank
 from . import library
-from .collectives.link import Link
-from .collectives.team import Team
+from .collectives.local_ranks import LocalRanks
+from .collectives.mpi_collectives import MpiCollectives
 from .comm import Comm
 from .ending import Ending, linger
-from .endpoint import Endpoint, Family
-from .roster import Roster
+from .endpoint import Endpoint, RankState
+from .rank_map import RankMap
 from .unawaited import UnawaitedFailures
 
 T = TypeVar("T")
 LoopFactory = Callable[[], asyncio.AbstractEventLoop]
 
-#: How long a cancelled rank may take to unwind before its communication is given up.
+#: How long a cancelled rank may take to unwind before its communication is withdrawn.
 _GRACE_SECONDS = 0.5
 _INTERRUPTED = 130
 
@@ -64,7 +64,7 @@ class _Job(Generic[T]):
     """This process's ranks."""
 
     def __init__(self, threads: int, failures: Report) -> None:
-        link, self._closing_comm, first, node_size = None, None, 0, 1
+        mpi_collectives, self._closing_comm, first, node_size = None, None, 0, 1
         if (world := _world_with_peers()) is not None:
             # These calls block, so they keep the poller out only if MPI cannot take both at once.
             MPI = library.mpi()
@@ -74,20 +74,26 @@ class _Job(Generic[T]):
                 first, node_size = node.rank * threads, node.size
                 node.Free()
                 # Copies, so that the application's own use of the world never matches ours.
-                link, self._closing_comm = Link(world.Dup()), world.Dup()
-        roster = Roster.regular(link.size if link else 1, threads, link.here if link else 0)
+                mpi_collectives, self._closing_comm = MpiCollectives(world.Dup()), world.Dup()
+        rank_map = RankMap.regular(
+            mpi_collectives.size if mpi_collectives else 1,
+            threads,
+            mpi_collectives.here if mpi_collectives else 0,
+        )
         with graph.lock:
-            team = Team(roster, link)
+            local_ranks = LocalRanks(rank_map, mpi_collectives)
         self._endpoints = [
             Endpoint(
-                team, rank, Family(rank, Placement(first + slot, node_size * threads, threads))
+                local_ranks,
+                rank,
+                RankState(rank, Placement(first + slot, node_size * threads, threads)),
             )
-            for slot, rank in enumerate(roster.local)
+            for slot, rank in enumerate(rank_map.local)
         ]
-        families = [endpoint.family for endpoint in self._endpoints]
-        self._ending = Ending(families, failures, self._closing_comm)
-        #: A lone rank keeps nobody waiting.
-        self._unawaited = UnawaitedFailures() if roster.size > 1 else None
+        rank_states = [endpoint.rank_state for endpoint in self._endpoints]
+        self._ending = Ending(rank_states, failures, self._closing_comm)
+        #: A failure that is never awaited can leave peers waiting. A single rank has none.
+        self._unawaited = UnawaitedFailures() if rank_map.size > 1 else None
         self._lock = threading.RLock()  # the collector may report a failed task at any point
         self._is_over = False
         self._results: dict[int, T] = {}
@@ -98,7 +104,7 @@ class _Job(Generic[T]):
 
     def run(self, main: Callable[[Comm], Awaitable[T]], factory: LoopFactory | None) -> list[T]:
         def serve(endpoint: Endpoint) -> None:
-            assigned.set(endpoint.family.placement)
+            assigned.set(endpoint.rank_state.placement)
             current_rank.set(endpoint.rank)
             try:
                 with asyncio.Runner(loop_factory=factory) as runner:
@@ -174,7 +180,7 @@ class _Job(Generic[T]):
             if is_last:
                 await self._ending.finish()
                 self._tell_all(lambda task, released: released.set())
-            await linger(endpoint.family, released)
+            await linger(endpoint.rank_state, released)
         except asyncio.CancelledError:
             raise  # the runner turns it into KeyboardInterrupt, if that is what it was
         except BaseException as error:

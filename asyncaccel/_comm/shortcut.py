@@ -23,7 +23,7 @@ from .transport.direct import Direct
 from .transport.transfer import Status
 
 if TYPE_CHECKING:
-    from .collectives.link import Link
+    from .collectives.mpi_collectives import MpiCollectives
     from .endpoint import Endpoint
 
 #: How long a call may test its request: about what it costs to track the request instead.
@@ -33,16 +33,29 @@ _MISSES_ALLOWED, _RETRY_INTERVAL = 3, 16
 
 
 class Shortcut:
-    def __init__(self, endpoint: Endpoint, link: Link, transport: Direct) -> None:
-        self._endpoint, self._link, self._transport = endpoint, link, transport
+    def __init__(
+        self, endpoint: Endpoint, mpi_collectives: MpiCollectives, transport: Direct
+    ) -> None:
+        self._endpoint, self._mpi_collectives, self._transport = (
+            endpoint,
+            mpi_collectives,
+            transport,
+        )
         self._byte, self._status = mpi().BYTE, mpi().Status()
         self._misses = 0
         self._error: Exception | None = None
 
     @classmethod
     def of(cls, endpoint: Endpoint) -> Shortcut | None:
-        link, transport = endpoint.team.link, endpoint.team.transport
-        return cls(endpoint, link, transport) if link and isinstance(transport, Direct) else None
+        mpi_collectives, transport = (
+            endpoint.local_ranks.mpi_collectives,
+            endpoint.local_ranks.transport,
+        )
+        return (
+            cls(endpoint, mpi_collectives, transport)
+            if mpi_collectives and isinstance(transport, Direct)
+            else None
+        )
 
     def send(self, array: Array, dest: Any, tag: Any) -> Task[None] | None:
         endpoint = self._endpoint
@@ -50,10 +63,10 @@ class Shortcut:
             if endpoint.route.sends.last or not self._takes_message(array, dest, tag):
                 return None
             try:
-                request = self._link.comm.Isend((array, self._byte), dest, tag)
+                request = self._mpi_collectives.comm.Isend((array, self._byte), dest, tag)
             except Exception:
                 return None  # the long way fails in the same way, and reports it
-            if endpoint.claims:  # waiting in the receive before it would only hold this up
+            if endpoint.tickets:  # waiting in the receive before it would only hold this up
                 self._misses = _MISSES_ALLOWED
             if self._succeeds(request):
                 return finished(endpoint.group, "send", None)
@@ -66,7 +79,7 @@ class Shortcut:
             if is_behind or transport.always_probes or not self._takes_message(array, source, tag):
                 return None
             try:
-                request = self._link.comm.Irecv((array, self._byte), source, tag)
+                request = self._mpi_collectives.comm.Irecv((array, self._byte), source, tag)
             except Exception:  # a read-only array, for one
                 return None
             if self._succeeds(request):
@@ -80,12 +93,12 @@ class Shortcut:
         self, x: Array, scalar: type | None, out: Array | None, op: Op
     ) -> Task[Any] | None:
         endpoint = self._endpoint
-        team = endpoint.team
+        local_ranks = endpoint.local_ranks
         with graph.lock:
-            if not (self._takes(x) and team.is_free_for(endpoint.collectives_submitted)):
+            if not (self._takes(x) and local_ranks.is_free_for(endpoint.collectives_submitted)):
                 return None
             try:
-                posted = self._link.post_allreduce(x, out, op)
+                posted = self._mpi_collectives.post_allreduce(x, out, op)
             except Exception:
                 return None
             if posted is None:
@@ -93,7 +106,7 @@ class Shortcut:
             request, source, result = posted
             if self._succeeds(request, BURST_SECONDS):
                 endpoint.collectives_submitted += 1
-                team.current += 1  # nothing can be waiting for the next turn
+                local_ranks.current += 1  # nothing can be waiting for the next turn
                 if out is None and scalar is not None:
                     result = as_scalar(result, scalar)
                 return finished(endpoint.group, "allreduce", result)
@@ -122,7 +135,7 @@ class Shortcut:
         """Test for a moment. An error is kept for `_hand_over`, as MPI reports it only once."""
         misses = self._misses
         try:
-            if self._endpoint.claims:  # the caller overlaps operations, and has more to submit
+            if self._endpoint.tickets:  # the caller overlaps operations, and has more to submit
                 return bool(request.Test(self._status))
             is_patient = misses < _MISSES_ALLOWED or not misses % _RETRY_INTERVAL
             if retry(

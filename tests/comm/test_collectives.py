@@ -379,7 +379,7 @@ async def test_messages_of_a_dup_match_no_others(comm, queue):
 @asynccontextmanager
 async def lowered_count_limit(comm):
     with pytest.MonkeyPatch.context() as patch:
-        if comm.rank == comm._endpoint.team.roster.local[0]:
+        if comm.rank == comm._endpoint.local_ranks.rank_map.local[0]:
             patch.setattr(library, "MAX_COUNT", 1023)
         await comm.barrier()
         yield

@@ -7,7 +7,7 @@ import pytest
 from layouts import on_layouts
 
 import asyncaccel as aa
-from asyncaccel._comm.halo.blocks import Block, checked_split
+from asyncaccel._comm.halo.blocks import GridBlock, checked_split
 
 GRIDS = [
     {"global_shape": (19,), "width": 2, "periodic": True},
@@ -132,7 +132,7 @@ def test_blocks_are_as_square_as_the_width_allows(ranks, shape, width, dims, exp
 def test_blocks_tile_the_grid_and_differ_by_at_most_one_cell():
     for ranks, shape in itertools.product(range(1, 13), [(12,), (13, 17), (12, 5, 7), (2, 3)]):
         split = checked_split(ranks, shape, 0, False, None, False)
-        blocks = [Block(split, rank) for rank in range(ranks)]
+        blocks = [GridBlock(split, rank) for rank in range(ranks)]
         owners = np.zeros(shape, int)
         for block in blocks:
             owners[block.global_slices] += 1
@@ -142,5 +142,5 @@ def test_blocks_tile_the_grid_and_differ_by_at_most_one_cell():
 
 def test_a_block_of_a_huge_grid_is_planned_from_its_surface_alone():
     split = checked_split(10**6, (10**7, 10**7), 1, True, None, True)
-    plan = Block(split, 123_456).plan()
+    plan = GridBlock(split, 123_456).plan()
     assert (len(plan.ghosts.spans), len(plan.ghosts)) == (8, 4 * 10**4 + 4)

@@ -1,4 +1,4 @@
-"""What a collective does on each rank, before and after the meeting of its process."""
+"""What a collective does on each rank, before and after the rendezvous of its process."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ..._task import Steps, Task
 from .. import staging
 from ..endpoint import Endpoint
 from ..operation import Communication
-from .team import Seat, Team
+from .local_ranks import CollectiveTicket, LocalRanks
 
 
 class Part:
-    """What one rank brings to a meeting."""
+    """What one rank brings to a rendezvous."""
 
     __slots__ = ("data", "operation", "rank")
 
@@ -50,34 +50,34 @@ class Collective(Communication):
         return None
 
     @abstractmethod
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         """Run once for the process, on any rank's operation, and give each local rank's result.
 
         No result may share memory with the data of a part, which its rank is free to change next.
         """
 
-    def claim(self, task: Task[Any]) -> Sequence[Seat]:
-        return (Seat(self.endpoint, task),)
+    def take_tickets(self, task: Task[Any]) -> Sequence[CollectiveTicket]:
+        return (CollectiveTicket(self.endpoint, task),)
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
-        return (yield from self.attend(claims[0], None))
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        return (yield from self.join_rendezvous(tickets[0], None))
 
-    def attend(self, seat: Seat, data: Any) -> Steps[Any]:
-        self.endpoint.team.arrive(seat, Part(self, data))
-        return (yield from seat.outcome())
+    def join_rendezvous(self, ticket: CollectiveTicket, data: Any) -> Steps[Any]:
+        self.endpoint.local_ranks.arrive(ticket, Part(self, data))
+        return (yield from ticket.outcome())
 
     def root_part(self, parts: list[Part]) -> Part | None:
         return next((part for part in parts if part.rank == self.root), None)
 
     def waits_for(self, task: Task[Any]) -> str | None:
-        seat = super().waits_for(task)
-        return seat and f"{self.call_text()} {seat}"
+        position = super().waits_for(task)
+        return position and f"{self.call_text()} {position}"
 
 
 class Barrier(Collective):
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
-        if team.link is not None:
-            yield from team.link.barrier()
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
+        if local_ranks.mpi_collectives is not None:
+            yield from local_ranks.mpi_collectives.barrier()
         return [None] * len(parts)
 
 
@@ -123,23 +123,23 @@ class ArrayCollective(Collective):
     def form(self, data: Any) -> tuple[Any, ...] | None:
         return None if self.x is None else ("shape", self.x.shape, self.x.dtype)
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         data = self.x
         if data is not None:
             data = yield from staging.passable(data, self.passes_device)
-        result = yield from self.attend(claims[0], data)
+        result = yield from self.join_rendezvous(tickets[0], data)
         if result is None:
             return None
         return (yield from self.deliver(result, self.gpu, self.scalar))
 
     @property
     def passes_device(self) -> bool:
-        return self.only_moves and self.endpoint.team.passes_device
+        return self.only_moves and self.endpoint.local_ranks.passes_device
 
     def result_buffer(
         self, parts: list[Part], shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Array:
-        """Where a meeting puts a result: a rank's `out` only if no other rank will read it."""
+        """Where a rendezvous puts a result: a rank's `out` only if no other rank will read it."""
         out, data = self.out, parts[0].data
         if (
             len(parts) == 1
@@ -152,7 +152,7 @@ class ArrayCollective(Collective):
         return staging.buffer(self.gpu, shape, dtype, on_device=self.passes_device)
 
     def deliver(self, result: Array, gpu: Backend | None, scalar: type | None) -> Steps[Any]:
-        """Turn what the meeting gave into what the task gives."""
+        """Turn what the rendezvous gave into what the task gives."""
         out = self.out
         if result is out:
             return out
@@ -164,7 +164,7 @@ class ArrayCollective(Collective):
             return as_scalar(result, scalar)
         elif gpu is not None:
             out = gpu.empty(staging.side_lane(gpu), result.shape, result.dtype)
-        elif len(self.endpoint.team.roster.local) == 1:
+        elif len(self.endpoint.local_ranks.rank_map.local) == 1:
             return result
         else:
             out = np.empty(result.shape, result.dtype)

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ..._kernel import SUM, Op, exact
 from ..._task import Steps
 from ..staging import as_bytes, compute, copy
-from .link import Link
-from .team import Team
+from .local_ranks import LocalRanks
+from .mpi_collectives import MpiCollectives
 
 Flat: TypeAlias = NDArray[Any]
 
@@ -39,50 +39,58 @@ class Rule(NamedTuple):
         """Users' functions run off the loop however little they have to do."""
         return size if self.op is None or isinstance(self.op.combine, np.ufunc) else inf
 
-    def is_native(self, link: Link, dtype: np.dtype[Any]) -> bool:
-        return (self.op, dtype) in link.native
+    def is_native(self, mpi_collectives: MpiCollectives, dtype: np.dtype[Any]) -> bool:
+        return (self.op, dtype) in mpi_collectives.native
 
 
 def fold(
-    team: Team, arrays: list[Flat], rule: Rule, result: Flat | None, root: int | None = None
+    local_ranks: LocalRanks,
+    arrays: list[Flat],
+    rule: Rule,
+    result: Flat | None,
+    root: int | None = None,
 ) -> Steps[None]:
     """Combine all ranks' arrays into `result`, which only the process of a `root` needs."""
-    own, link = arrays[0], team.link
+    own, mpi_collectives = arrays[0], local_ranks.mpi_collectives
     if len(arrays) > 1:
         own = yield from compute(rule.cost(own.nbytes * len(arrays)), reduce, rule.combine, arrays)
-    process = None if root is None else team.roster.process_of[root]
-    if link is None:
+    process = None if root is None else local_ranks.rank_map.process_of[root]
+    if mpi_collectives is None:
         yield from copy(result, own)
-    elif rule.op is None or not rule.is_native(link, own.dtype):
-        yield from _fold_by_moving(link, own, rule, result, process)
+    elif rule.op is None or not rule.is_native(mpi_collectives, own.dtype):
+        yield from _fold_by_moving(mpi_collectives, own, rule, result, process)
     elif process is None:
-        yield from link.reduce("Iallreduce", own, result, rule.op)
+        yield from mpi_collectives.reduce("Iallreduce", own, result, rule.op)
     else:
-        yield from link.reduce("Ireduce", own, result, rule.op, process)
+        yield from mpi_collectives.reduce("Ireduce", own, result, rule.op, process)
 
 
 def _fold_by_moving(
-    link: Link, own: Flat, rule: Rule, result: Flat | None, root: int | None
+    mpi_collectives: MpiCollectives, own: Flat, rule: Rule, result: Flat | None, root: int | None
 ) -> Steps[None]:
     """MPI only moves the data, so that no Python runs inside it and every op means the same."""
-    if own.nbytes * link.size <= _FOLD_EVERYWHERE_BYTES:
-        rows = np.empty((link.size, own.size), own.dtype)
-        yield from link.allgather(as_bytes(own), as_bytes(rows), [own.nbytes] * link.size)
+    if own.nbytes * mpi_collectives.size <= _FOLD_EVERYWHERE_BYTES:
+        rows = np.empty((mpi_collectives.size, own.size), own.dtype)
+        yield from mpi_collectives.allgather(
+            as_bytes(own), as_bytes(rows), [own.nbytes] * mpi_collectives.size
+        )
         if result is not None:
             result[...] = yield from compute(rule.cost(rows.nbytes), _fold_rows, rule, rows)
         return
     # Each process folds one stretch of the elements.
-    each, extra = divmod(own.size, link.size)
-    sizes = [(each + (process < extra)) * own.itemsize for process in range(link.size)]
-    rows = np.empty((link.size, sizes[link.here] // own.itemsize), own.dtype)
-    received = [sizes[link.here]] * link.size
-    yield from link.alltoall(as_bytes(own), sizes, as_bytes(rows), received, sizes[0] * link.size)
+    each, extra = divmod(own.size, mpi_collectives.size)
+    sizes = [(each + (process < extra)) * own.itemsize for process in range(mpi_collectives.size)]
+    rows = np.empty((mpi_collectives.size, sizes[mpi_collectives.here] // own.itemsize), own.dtype)
+    received = [sizes[mpi_collectives.here]] * mpi_collectives.size
+    yield from mpi_collectives.alltoall(
+        as_bytes(own), sizes, as_bytes(rows), received, sizes[0] * mpi_collectives.size
+    )
     stretch = as_bytes((yield from compute(rule.cost(rows.nbytes), _fold_rows, rule, rows)))
     whole = None if result is None else as_bytes(result)
     if root is None:
-        yield from link.allgather(stretch, whole, sizes)
+        yield from mpi_collectives.allgather(stretch, whole, sizes)
     else:
-        yield from link.gather(stretch, whole, sizes, root)
+        yield from mpi_collectives.gather(stretch, whole, sizes, root)
 
 
 def _fold_rows(rule: Rule, rows: NDArray[Any]) -> Flat:
@@ -94,21 +102,28 @@ def _fold_rows(rule: Rule, rows: NDArray[Any]) -> Flat:
     return row
 
 
-def fold_prefixes(team: Team, arrays: list[Flat], rule: Rule, results: list[Flat]) -> Steps[None]:
+def fold_prefixes(
+    local_ranks: LocalRanks, arrays: list[Flat], rule: Rule, results: list[Flat]
+) -> Steps[None]:
     """Give each local rank the combination of the arrays of the ranks up to itself."""
-    like, link, roster = arrays[0], team.link, team.roster
+    like, mpi_collectives, rank_map = arrays[0], local_ranks.mpi_collectives, local_ranks.rank_map
     places: Any = range(len(arrays))
-    if link is not None and rule.op and roster.is_in_order and rule.is_native(link, like.dtype):
+    if (
+        mpi_collectives is not None
+        and rule.op
+        and rank_map.is_in_order
+        and rule.is_native(mpi_collectives, like.dtype)
+    ):
         total = yield from compute(like.nbytes * (len(arrays) - 1), reduce, rule.combine, arrays)
         below = np.empty_like(like)
-        yield from link.reduce("Iexscan", total, below, rule.op)
-        if link.here:
+        yield from mpi_collectives.reduce("Iexscan", total, below, rule.op)
+        if mpi_collectives.here:
             arrays, places = [below, *arrays], range(1, len(arrays) + 1)
-    elif link is not None:
-        rows = np.empty((roster.size, like.size), like.dtype)
-        sizes = [like.nbytes] * roster.size
-        yield from team.gather(list(map(as_bytes, arrays)), sizes, as_bytes(rows), None)
-        arrays, places = list(rows[: roster.local[-1] + 1]), roster.local
+    elif mpi_collectives is not None:
+        rows = np.empty((rank_map.size, like.size), like.dtype)
+        sizes = [like.nbytes] * rank_map.size
+        yield from local_ranks.gather(list(map(as_bytes, arrays)), sizes, as_bytes(rows), None)
+        arrays, places = list(rows[: rank_map.local[-1] + 1]), rank_map.local
     targets = dict(zip(places, results, strict=True))
     yield from compute(rule.cost(like.nbytes * len(arrays)), _accumulate, rule, arrays, targets)
 

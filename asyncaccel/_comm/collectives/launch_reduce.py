@@ -17,8 +17,8 @@ from .. import staging
 from ..endpoint import Endpoint
 from .base import Collective, Part
 from .folding import Rule, fold
+from .local_ranks import LocalRanks
 from .lone import allreduce_alone
-from .team import Team
 
 
 class ReduceAcross(Collective):
@@ -56,7 +56,7 @@ class ReduceAcross(Collective):
     def form(self, data: Any) -> tuple[Any, ...] | None:
         return "a value count of", len(data), ", ".join(value.dtype.name for _, value in data)
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         parts = yield step(self._local, task._lane, tuple(graph.issued_predecessors(task)))
         target = self._target
         reduction: ReductionLayout = self._local.reduction  # type: ignore[attr-defined]
@@ -64,15 +64,15 @@ class ReduceAcross(Collective):
             reduction.check_out_size(target.size)
             reduction.check_out_dtype(self._local.label, target.dtype)
         ops = self._ops * len(parts) if len(self._ops) == 1 else self._ops
-        seat = claims[0]
+        ticket = tickets[0]
         is_one_batch = len(set(ops)) == len({part.dtype for part in parts}) == 1
-        if is_one_batch and allreduce_alone(seat, np.array(parts), None, ops[0]):
-            values = yield from seat.outcome()
+        if is_one_batch and allreduce_alone(ticket, np.array(parts), None, ops[0]):
+            values = yield from ticket.outcome()
             if type(target) is np.ndarray and target.dtype == values.dtype:
                 target.flat[:] = values
                 return self._out
         else:
-            values = yield from self.attend(seat, list(zip(ops, parts, strict=True)))
+            values = yield from self.join_rendezvous(ticket, list(zip(ops, parts, strict=True)))
         if target is None:
             return tuple(values) if reduction.is_tuple else values[0]
         staged = staging.buffer(staging.gpu_of(target), (target.size,), target.dtype)
@@ -82,7 +82,7 @@ class ReduceAcross(Collective):
         yield from staging.copy(target, staged.reshape(target.shape))
         return self._out
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         # Values of one op and dtype travel together.
         batches: dict[tuple[Op, np.dtype[Any]], list[int]] = {}
         for place, (op, value) in enumerate(parts[0].data):
@@ -91,7 +91,7 @@ class ReduceAcross(Collective):
         for (op, _), places in batches.items():
             arrays = [np.array([p.data[place][1] for place in places]).reshape(-1) for p in parts]
             result = np.empty_like(arrays[0])
-            yield from fold(team, arrays, Rule.of(SUM if op is EXACT_SUM else op), result)
+            yield from fold(local_ranks, arrays, Rule.of(SUM if op is EXACT_SUM else op), result)
             if op is EXACT_SUM:
                 result = exact.from_limbs(result.reshape(-1, exact.LIMBS), np.float64)
             values.update(zip(places, result, strict=True))

@@ -1,4 +1,4 @@
-"""An allreduce that skips the meeting, because that would come down to one MPI call."""
+"""An allreduce that skips the rendezvous, because that would come down to one MPI call."""
 
 from __future__ import annotations
 
@@ -10,48 +10,50 @@ from ..._backend import Array
 from ..._kernel import Op
 from ..poller import as_comm_error, poller
 from .base import as_scalar
-from .team import Seat
+from .local_ranks import CollectiveTicket
 
 
 def allreduce_alone(
-    seat: Seat, x: Array, out: Array | None, op: Op, scalar: type | None = None
+    ticket: CollectiveTicket, x: Array, out: Array | None, op: Op, scalar: type | None = None
 ) -> bool:
-    """Have the seat end with the result. False, with nothing done, if it takes a meeting."""
-    endpoint = seat.endpoint
-    team = endpoint.team
+    """Have the ticket end with the result. False, with nothing done, if it takes a rendezvous."""
+    endpoint = ticket.endpoint
+    local_ranks = endpoint.local_ranks
     if (
-        team.link is None
-        or not (isinstance(x, np.ndarray) and team.is_free_for(seat.number))
+        local_ranks.mpi_collectives is None
+        or not (isinstance(x, np.ndarray) and local_ranks.is_free_for(ticket.number))
         or endpoint.culprit
         or poller.is_finalised()
     ):
         return False
     try:
-        posted = team.link.post_allreduce(x, out, op)
+        posted = local_ranks.mpi_collectives.post_allreduce(x, out, op)
     except Exception as error:
-        seat.part = ()
-        seat.end(error=as_comm_error(error))
-        team.pass_turn()
+        ticket.part = ()
+        ticket.end(error=as_comm_error(error))
+        local_ranks.pass_turn()
         return True
     if posted is not None:
         request, source, result = posted
-        poller.watch(request, LoneCall(seat, source, result, scalar))
+        poller.watch(request, LoneCall(ticket, source, result, scalar))
     return posted is not None
 
 
 class LoneCall:
-    """Owns a request that has just been posted in the seat's turn, and passes the turn on."""
+    """Owns a request that has just been posted in the ticket's turn, and passes the turn on."""
 
-    __slots__ = ("result", "scalar", "seat")
+    __slots__ = ("result", "scalar", "ticket")
 
     is_withdrawable = False
 
-    def __init__(self, seat: Seat, source: Array, result: Array, scalar: type | None) -> None:
-        self.seat, self.result, self.scalar = seat, result, scalar
-        seat.part = source, result
-        seat.endpoint.team.pass_turn()
+    def __init__(
+        self, ticket: CollectiveTicket, source: Array, result: Array, scalar: type | None
+    ) -> None:
+        self.ticket, self.result, self.scalar = ticket, result, scalar
+        ticket.part = source, result
+        ticket.endpoint.local_ranks.pass_turn()
 
     def completed(self, status: Any, error: Exception | None) -> None:
         result, scalar = self.result, self.scalar
         value = result if scalar is None else as_scalar(result, scalar)
-        self.seat.end(value, error and as_comm_error(error))
+        self.ticket.end(value, error and as_comm_error(error))

@@ -11,8 +11,8 @@ from ..._task import Steps, Task
 from .. import staging
 from .base import ArrayCollective, Part
 from .folding import Flat, Rule, fold
+from .local_ranks import LocalRanks
 from .reductions import reduced_dtype
-from .team import Team
 
 
 class MinMaxSum(NamedTuple):
@@ -26,22 +26,22 @@ class MinMaxSum(NamedTuple):
 
 
 class FindMinMaxSum(ArrayCollective):
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         data = yield from staging.passable(self.x, False)
-        records = yield from self.attend(claims[0], data)
+        records = yield from self.join_rendezvous(tickets[0], data)
         values = []
         for name in MinMaxSum._fields:
             field = yield from staging.passable(records[name], False, detach=True)
             values.append((yield from self.deliver(field, self.gpu, self.scalar)))
         return MinMaxSum(*values)
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         like = parts[0].data
         records: list[Flat] = yield from staging.compute(
             like.nbytes * 5, list, map(_as_records, parts)
         )
         result = np.empty(like.shape, records[0].dtype)
-        yield from fold(team, records, Rule(_merge_records), result.reshape(-1))
+        yield from fold(local_ranks, records, Rule(_merge_records), result.reshape(-1))
         return [result] * len(parts)
 
 

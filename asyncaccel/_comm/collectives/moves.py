@@ -13,12 +13,12 @@ from ..._backend import Array, Backend
 from ..._task import Steps, Task
 from ..._task.errors import CommError
 from .. import staging
-from ..claim import Mismatch
 from ..endpoint import Endpoint
 from ..staging import as_bytes
+from ..ticket import Mismatch
 from .base import ArrayCollective, Part
-from .carrier import cut
-from .team import Team
+from .hierarchical import cut
+from .local_ranks import LocalRanks
 
 #: A broadcast of up to this size travels with its description.
 _INLINE_BCAST_BYTES = 256
@@ -49,11 +49,11 @@ class _FromRoot(NamedTuple):
 class _Rooted(ArrayCollective):
     """A collective in which only the root needs to know what the data is like."""
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         data = None
         if self.endpoint.rank == self.root:
             data = yield from staging.passable(self.x, self.keeps_on_device(self.x))
-        result, was_on_device, scalar = yield from self.attend(claims[0], data)
+        result, was_on_device, scalar = yield from self.join_rendezvous(tickets[0], data)
         self.check_result(result)
         gpu = self.gpu
         if was_on_device and self.x is None and self.out is None:
@@ -67,7 +67,7 @@ class _Rooted(ArrayCollective):
         """Raise if this rank expected something else."""
 
     def _gpu_for(self, task: Task[Any]) -> Backend | None:
-        backend = task._lane.backend if task._lane else self.endpoint.family.device()._backend
+        backend = task._lane.backend if task._lane else self.endpoint.rank_state.device()._backend
         return backend if backend.kind == "cuda" else None
 
     def origin(self) -> tuple[bool, type | None]:
@@ -105,14 +105,14 @@ class Broadcast(_Rooted):
             return self.x
         return (yield from super().deliver(result, gpu, scalar))
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         assert self.root is not None
         source, note = self.root_part(parts), None
         if source is not None:
             data = source.data
             inline = data.tobytes() if data.nbytes <= _INLINE_BCAST_BYTES else None
             note = (data.shape, _portable(data.dtype), inline, *source.operation.origin())
-        shape, dtype, inline, *origin = yield from team.announce_note(note, self.root)
+        shape, dtype, inline, *origin = yield from local_ranks.announce_note(note, self.root)
         dtype = np.dtype(dtype)
         if inline is not None:
             result = np.ndarray(shape, dtype, bytearray(inline))
@@ -123,8 +123,10 @@ class Broadcast(_Rooted):
                 result = source.data  # only the root itself reads it
             else:
                 result = yield from staging.passable(source.data, False, detach=True)
-            if team.link is not None:
-                yield from team.link.bcast(as_bytes(result), team.roster.process_of[self.root])
+            if local_ranks.mpi_collectives is not None:
+                yield from local_ranks.mpi_collectives.bcast(
+                    as_bytes(result), local_ranks.rank_map.process_of[self.root]
+                )
         return [_FromRoot(result, *origin)] * len(parts)
 
 
@@ -147,20 +149,20 @@ class Scatter(_Rooted):
     def replayable(self) -> bool:  # type: ignore[override]
         return self.label == "scatter" and self.out is not None
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         assert self.root is not None
         source, note, whole = self.root_part(parts), None, None
         if source is not None:
             data, operation = source.data, source.operation
-            counts = operation.counts or len(data) // team.roster.size
+            counts = operation.counts or len(data) // local_ranks.rank_map.size
             note = (counts, data.shape[1:], _portable(data.dtype), *operation.origin())
             whole = as_bytes(data)
-        counts, row_shape, dtype, *origin = yield from team.announce_note(note, self.root)
-        counts = [counts] * team.roster.size if isinstance(counts, int) else counts
+        counts, row_shape, dtype, *origin = yield from local_ranks.announce_note(note, self.root)
+        counts = [counts] * local_ranks.rank_map.size if isinstance(counts, int) else counts
         local_counts = [counts[part.rank] for part in parts]
         own = self.result_buffer(parts, (sum(local_counts), *row_shape), np.dtype(dtype))
         sizes = [count * _row_bytes(own) for count in counts]
-        yield from team.scatter(whole, sizes, as_bytes(own), self.root)
+        yield from local_ranks.scatter(whole, sizes, as_bytes(own), self.root)
         shares = cut(own, local_counts) if len(parts) > 1 else [own]
         return [_FromRoot(share, *origin) for share in shares]
 
@@ -176,19 +178,19 @@ class Gather(ArrayCollective):
     def has_result(self) -> bool:
         return self.root in (None, self.endpoint.rank)
 
-    def count_rows(self, team: Team, parts: list[Part]) -> Steps[list[int]]:
+    def count_rows(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[int]]:
         yield from ()
         data = parts[0].data
-        return [len(data) if data.ndim else 1] * team.roster.size
+        return [len(data) if data.ndim else 1] * local_ranks.rank_map.size
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
-        counts = yield from self.count_rows(team, parts)
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
+        counts = yield from self.count_rows(local_ranks, parts)
         like, result = parts[0].data, None
         if self.root is None or self.root_part(parts):
             result = self.result_buffer(parts, (sum(counts), *like.shape[1:]), like.dtype)
         blocks = [as_bytes(part.data) for part in parts]
         sizes = [count * _row_bytes(like) for count in counts]
-        yield from team.gather(
+        yield from local_ranks.gather(
             blocks, sizes, None if result is None else as_bytes(result), self.root
         )
         return [result if self.root in (None, part.rank) else None for part in parts]
@@ -202,27 +204,29 @@ class _Uneven(ArrayCollective):
     def form(self, data: Any) -> tuple[Any, ...] | None:
         return "rows of shape", data.shape[1:], data.dtype
 
-    def check_rows(self, team: Team, parts: list[Part], checksums: Array) -> Steps[None]:
+    def check_rows(
+        self, local_ranks: LocalRanks, parts: list[Part], checksums: Array
+    ) -> Steps[None]:
         if (checksums != checksums[0]).any():
-            yield from team.compare(parts, everywhere=True)
+            yield from local_ranks.compare(parts, everywhere=True)
             raise CommError(f"another rank is not in {self.label}; ASYNCACCEL_CHECK=1 tells more")
 
 
 class UnevenGather(_Uneven, Gather):
-    def count_rows(self, team: Team, parts: list[Part]) -> Steps[list[int]]:
+    def count_rows(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[int]]:
         own = [(len(p.data) if p.data.ndim else 1, _row_checksum(p.data)) for p in parts]
-        table = yield from team.gather_numbers(own)
-        yield from self.check_rows(team, parts, table[:, 1])
+        table = yield from local_ranks.gather_numbers(own)
+        yield from self.check_rows(local_ranks, parts, table[:, 1])
         return list(table[:, 0].tolist())
 
 
 class AllToAll(ArrayCollective):
     only_moves = True
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         like = parts[0].data
         results = [self.result_buffer(parts, like.shape, like.dtype) for _ in parts]
-        yield from team.alltoall_evenly([part.data for part in parts], results)
+        yield from local_ranks.alltoall_evenly([part.data for part in parts], results)
         return results
 
 
@@ -235,7 +239,7 @@ class UnevenAllToAll(_Uneven):
         super().__init__(endpoint, "alltoallv", x, None, out)
         self.counts = counts
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         like = parts[0].data
         notices = []
         for part in parts:
@@ -243,14 +247,14 @@ class UnevenAllToAll(_Uneven):
             for_all = (len(part.data), max(counts), _row_checksum(part.data))
             notices.append(np.array([(count, *for_all) for count in counts], np.int64))
         tables = [np.empty_like(notice) for notice in notices]
-        yield from team.alltoall_evenly(notices, tables)
+        yield from local_ranks.alltoall_evenly(notices, tables)
         _, totals, largest, checksums = tables[0].T
-        yield from self.check_rows(team, parts, checksums)
+        yield from self.check_rows(local_ranks, parts, checksums)
 
         row_bytes = _row_bytes(like)
         shapes = [(int(table[:, 0].sum()), *like.shape[1:]) for table in tables]
         results = [self.result_buffer(parts, shape, like.dtype) for shape in shapes]
-        yield from team.alltoall(
+        yield from local_ranks.alltoall(
             [as_bytes(part.data) for part in parts],
             [(notice[:, 0] * row_bytes).tolist() for notice in notices],
             list(map(as_bytes, results)),

@@ -13,12 +13,12 @@ from ..._task import Steps, Task
 from .. import staging
 from ..endpoint import Endpoint
 from .base import Collective, Part
-from .carrier import cut
-from .team import Team
+from .hierarchical import cut
+from .local_ranks import LocalRanks
 
 
 class _ObjectCollective(Collective):
-    """`pickles` is what this rank sends, and a meeting gives each rank the pickles that it gets."""
+    """`pickles` is what this rank sends, and a rendezvous gives each rank those that it gets."""
 
     replayable = False
     gives_list = False
@@ -29,8 +29,8 @@ class _ObjectCollective(Collective):
         super().__init__(endpoint, label, root)
         self._pickles = pickles
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
-        pickles = yield from self.attend(claims[0], self._pickles)
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        pickles = yield from self.join_rendezvous(tickets[0], self._pickles)
         if pickles is None:
             return None
         objects: list[Any] = yield from staging.compute(inf, list, map(pickle.loads, pickles))
@@ -38,30 +38,30 @@ class _ObjectCollective(Collective):
 
 
 class BroadcastObject(_ObjectCollective):
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         assert self.root is not None
         source = self.root_part(parts)
-        data = yield from team.announce(source.data[0] if source else None, self.root)
+        data = yield from local_ranks.announce(source.data[0] if source else None, self.root)
         return [[data]] * len(parts)
 
 
 class GatherObjects(_ObjectCollective):
     gives_list = True
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
-        pickles = yield from team.gather_uneven([part.data[0] for part in parts], self.root)
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
+        pickles = yield from local_ranks.gather_uneven([part.data[0] for part in parts], self.root)
         return [pickles if self.root in (None, part.rank) else None for part in parts]
 
 
 class ScatterObjects(_ObjectCollective):
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         assert self.root is not None
         source, note, whole = self.root_part(parts), None, None
         if source is not None:
             note = [data.size for data in source.data]
             whole = yield from staging.concatenate(source.data)
-        sizes = yield from team.announce_note(note, self.root)
+        sizes = yield from local_ranks.announce_note(note, self.root)
         local_sizes = [sizes[part.rank] for part in parts]
         own = np.empty(sum(local_sizes), staging.BYTE)
-        yield from team.scatter(whole, sizes, own, self.root)
+        yield from local_ranks.scatter(whole, sizes, own, self.root)
         return [[data] for data in cut(own, local_sizes)]

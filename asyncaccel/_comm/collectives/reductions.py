@@ -13,8 +13,8 @@ from .. import staging
 from ..endpoint import Endpoint
 from .base import ArrayCollective, Part
 from .folding import Flat, Rule, fold, fold_prefixes, sum_exactly
+from .local_ranks import CollectiveTicket, LocalRanks
 from .lone import LoneCall, allreduce_alone
-from .team import Seat, Team
 
 
 def reduced_dtype(op: Op, dtype: np.dtype[Any], out: Array | None) -> np.dtype[Any]:
@@ -52,14 +52,14 @@ class Reduce(ArrayCollective):
         return int(self.root is None or self.root_part(parts) is not None)
 
     def combine(
-        self, team: Team, arrays: list[Flat], rule: Rule, results: list[Flat]
+        self, local_ranks: LocalRanks, arrays: list[Flat], rule: Rule, results: list[Flat]
     ) -> Steps[None]:
-        yield from fold(team, arrays, rule, results[0] if results else None, self.root)
+        yield from fold(local_ranks, arrays, rule, results[0] if results else None, self.root)
 
     def share_out(self, parts: list[Part], results: list[Array]) -> list[Any]:
         return [results[0] if self.root in (None, part.rank) else None for part in parts]
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         like = parts[0].data
         dtype = reduced_dtype(self.op, like.dtype, None)
         arrays = [part.data.reshape(-1) for part in parts]
@@ -71,9 +71,9 @@ class Reduce(ArrayCollective):
         ]
         flat = [result.reshape(-1) for result in results]
         if self.op is EXACT_SUM:
-            yield from sum_exactly(arrays, flat, lambda *args: self.combine(team, *args))
+            yield from sum_exactly(arrays, flat, lambda *args: self.combine(local_ranks, *args))
         else:
-            yield from self.combine(team, arrays, Rule.of(self.op), flat)
+            yield from self.combine(local_ranks, arrays, Rule.of(self.op), flat)
         return self.share_out(parts, results)
 
     def deliver(self, result: Array, gpu: Any, scalar: type | None) -> Steps[Any]:
@@ -84,24 +84,24 @@ class Reduce(ArrayCollective):
 
 class AllReduce(Reduce):
     def start(self, task: Task[Any]) -> None:
-        seat = self._seat(task)
-        seat.waiter = task
-        if not allreduce_alone(seat, self.x, self.out, self.op, self._result_scalar):
-            seat.waiter = None
+        ticket = self._ticket(task)
+        ticket.waiter = task
+        if not allreduce_alone(ticket, self.x, self.out, self.op, self._result_scalar):
+            ticket.waiter = None
             super().start(task)
 
     def adopt(self, task: Task[Any], request: Any, source: Array, result: Array) -> LoneCall:
         """Take over a request that was posted in its turn."""
-        seat = self._seat(task)
-        seat.waiter = task
-        return LoneCall(seat, source, result, self._result_scalar)
+        ticket = self._ticket(task)
+        ticket.waiter = task
+        return LoneCall(ticket, source, result, self._result_scalar)
 
     @property
     def _result_scalar(self) -> type | None:
         return self.scalar if self.out is None else None
 
-    def _seat(self, task: Task[Any]) -> Seat:
-        return self.endpoint.claims[task][0]  # type: ignore[return-value]
+    def _ticket(self, task: Task[Any]) -> CollectiveTicket:
+        return self.endpoint.tickets[task][0]  # type: ignore[return-value]
 
 
 class Scan(Reduce):
@@ -109,9 +109,9 @@ class Scan(Reduce):
         return len(parts)
 
     def combine(
-        self, team: Team, arrays: list[Flat], rule: Rule, results: list[Flat]
+        self, local_ranks: LocalRanks, arrays: list[Flat], rule: Rule, results: list[Flat]
     ) -> Steps[None]:
-        yield from fold_prefixes(team, arrays, rule, results)
+        yield from fold_prefixes(local_ranks, arrays, rule, results)
 
     def share_out(self, parts: list[Part], results: list[Array]) -> list[Any]:
         return results

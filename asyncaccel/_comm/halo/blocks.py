@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._kernel import Indices
-from .plan import NO_ROWS, Box, Plan, Rows, Side
+from .plan import NO_ROWS, Box, HaloPlan, Rows, Side
 
 
 class Split(NamedTuple):
@@ -92,7 +92,7 @@ def _factorisations(count: int, fixed: tuple[int, ...]) -> Iterator[tuple[int, .
                 yield (first, *rest)
 
 
-class Block:
+class GridBlock:
     """One rank's part of a grid."""
 
     def __init__(self, split: Split, rank: int) -> None:
@@ -124,7 +124,7 @@ class Block:
             return Indices(cells)
         return Indices(np.stack(np.unravel_index(cells, self.local_shape), axis=1))
 
-    def plan(self) -> Plan:
+    def plan(self) -> HaloPlan:
         shared: dict[int, list[Box]] = {}
         ghosts: dict[int, list[Box]] = {}
         # What is sent in one direction arrives from the opposite one. Both ends list the
@@ -135,7 +135,7 @@ class Block:
             opposite = tuple(-offset for offset in direction)
             if (rank := self._neighbour(opposite)) is not None:
                 ghosts.setdefault(rank, []).append(tuple(map(_beyond, self.owned, opposite)))
-        return Plan(self._side(shared), self._side(ghosts), self.local_shape)
+        return HaloPlan(self._side(shared), self._side(ghosts), self.local_shape)
 
     def _directions(self) -> Iterator[tuple[int, ...]]:
         offsets = [(1, 0, -1) if width else (0,) for width in self.split.width]

@@ -15,16 +15,16 @@ from ..._task import Steps, Task
 from .. import staging
 from ..channel import Channel
 from ..collectives.base import Part
-from ..collectives.carrier import cut
+from ..collectives.hierarchical import cut
+from ..collectives.local_ranks import LocalRanks
 from ..collectives.splitting import OpenChannel
-from ..collectives.team import Team
 from ..endpoint import Endpoint
 
 T = TypeVar("T")
 
 
 class Say(NamedTuple):
-    """One rank's turn in a round: a small note for all ranks, and letters for a few."""
+    """What one rank sends in a round: a small note for all ranks, and letters for a few."""
 
     note: Any = None
     letters: Mapping[int, Any] = MappingProxyType({})
@@ -62,10 +62,10 @@ class _Speaker:
         self.post = np.frombuffer(b"".join(pickled.values()), staging.BYTE)
         self.sizes = np.zeros(self._ranks, np.int64)
         self.sizes[list(pickled)] = list(map(len, pickled.values()))
-        self.status = _Status(self._label, complaint, is_done, self.post.size, say.note)
+        self.report = _RoundReport(self._label, complaint, is_done, self.post.size, say.note)
 
 
-class _Status(NamedTuple):
+class _RoundReport(NamedTuple):
     label: str
     complaint: tuple[type[Exception], str] | None
     is_done: bool
@@ -76,7 +76,7 @@ class _Status(NamedTuple):
 class Build(OpenChannel):
     """Runs each rank's `talk`, and gives `make(channel, what the talk returned)`.
 
-    The talk's first turn runs at once, so that it reads its arguments during the call.
+    The talk runs up to its first round at once, so that it reads its arguments during the call.
     """
 
     def __init__(
@@ -88,47 +88,51 @@ class Build(OpenChannel):
     def call_text(self) -> str:
         return "a Halo's set-up"  # the rounds compare the kinds, across processes too
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
-        verdict = yield from self.attend(claims[0], self._speaker)
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        verdict = yield from self.join_rendezvous(tickets[0], self._speaker)
         if isinstance(verdict, Exception):
             raise verdict  # only now, with the ranks still in step, so the Comm stays whole
         return self._make(verdict, self._speaker.result)
 
-    def meet(self, team: Team, parts: list[Part]) -> Steps[list[Any]]:
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         speakers: list[_Speaker] = [part.data for part in parts]
         while True:
-            statuses = yield from team.gather_notes([speaker.status for speaker in speakers])
-            if _objection(statuses) is not None:
-                return [_objection(statuses) for _ in parts]
-            if statuses[0].is_done:
-                return (yield from super().meet(team, parts))
-            notes = [status.note for status in statuses]
-            post = yield from _deliver(team, speakers, sum(s.post_bytes for s in statuses))
+            reports = yield from local_ranks.gather_notes([speaker.report for speaker in speakers])
+            if _objection(reports) is not None:
+                return [_objection(reports) for _ in parts]
+            if reports[0].is_done:
+                return (yield from super().rendezvous(local_ranks, parts))
+            notes = [report.note for report in reports]
+            post = yield from _deliver(local_ranks, speakers, sum(s.post_bytes for s in reports))
             for speaker, pickles in zip(speakers, post, strict=True):
                 yield from staging.compute(inf, speaker.listen, notes, pickles)
 
 
-def _objection(statuses: list[_Status]) -> Exception | None:
-    for rank, status in enumerate(statuses):
-        if status.label != statuses[0].label:
+def _objection(reports: list[_RoundReport]) -> Exception | None:
+    for rank, report in enumerate(reports):
+        if report.label != reports[0].label:
             return ValueError(
-                f"rank 0 called {statuses[0].label} and rank {rank} called {status.label}; "
+                f"rank 0 called {reports[0].label} and rank {rank} called {report.label}; "
                 "all ranks must build the same halos in the same order"
             )
-        if status.complaint is not None:
-            kind, message = status.complaint
-            return kind(f"{status.label} on rank {rank}: {message}")
+        if report.complaint is not None:
+            kind, message = report.complaint
+            return kind(f"{report.label} on rank {rank}: {message}")
     return None
 
 
-def _deliver(team: Team, speakers: list[_Speaker], total_bytes: int) -> Steps[list[list[Array]]]:
+def _deliver(
+    local_ranks: LocalRanks, speakers: list[_Speaker], total_bytes: int
+) -> Steps[list[list[Array]]]:
     """Give each local rank the pickle, mostly an empty one, that each rank has for it."""
     if not total_bytes:
         return [[] for _ in speakers]
     sent = np.stack([speaker.sizes for speaker in speakers])
     received = np.empty_like(sent)
-    yield from team.alltoall_evenly(list(sent), list(received))
+    yield from local_ranks.alltoall_evenly(list(sent), list(received))
     inboxes = [np.empty(size, staging.BYTE) for size in received.sum(axis=1)]
     outboxes = [speaker.post for speaker in speakers]
-    yield from team.alltoall(outboxes, sent.tolist(), inboxes, received.tolist(), total_bytes)
+    yield from local_ranks.alltoall(
+        outboxes, sent.tolist(), inboxes, received.tolist(), total_bytes
+    )
     return list(map(cut, inboxes, received.tolist()))

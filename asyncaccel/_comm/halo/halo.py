@@ -21,11 +21,11 @@ from ..comm import Comm
 from ..endpoint import Endpoint
 from ..options import Options
 from . import checks, planning
-from .blocks import Block
+from .blocks import GridBlock
 from .building import Build
 from .operations import Accumulate, Exchange
 from .packing import Packing
-from .plan import NO_SIDE, Plan, Route
+from .plan import NO_SIDE, HaloPlan, RowMapping
 
 #: How many combinations of shapes and dtypes keep their buffers.
 _MAX_PACKINGS = 64
@@ -40,13 +40,13 @@ class Halo:
     their arrays alive until they end. None can be cancelled, because neighbours count on it.
     """
 
-    def __init__(self, channel: Channel, plan: Plan, block: Block | None = None) -> None:
+    def __init__(self, channel: Channel, plan: HaloPlan, block: GridBlock | None = None) -> None:
         if not isinstance(channel, Channel):
             raise TypeError("await Halo.from_ghosts, Halo.from_lists or Halo.grid to get a Halo")
         self._channel, self._plan, self._grid_block = channel, plan, block
-        self._exchange = Route("exchange", plan.shared, plan.ghosts, plan)
-        self._accumulate = Route("accumulate", plan.ghosts, plan.shared, plan, combines=True)
-        self._halves: dict[str, Route] = {}
+        self._exchange = RowMapping("exchange", plan.shared, plan.ghosts, plan)
+        self._accumulate = RowMapping("accumulate", plan.ghosts, plan.shared, plan, combines=True)
+        self._halves: dict[str, RowMapping] = {}
         self._packings: dict[tuple[Any, ...], Packing] = {}
         self._is_closed = False
 
@@ -118,13 +118,13 @@ class Halo:
         an array for each of `arrays`, the ghosts go there instead, and the Task gives `out`. It is
         shaped like a local array; after `from_ghosts` it may also hold just the ghosts.
         """
-        route = self._exchange
-        sources = targets = checks.as_arrays(arrays, route.label)
+        mapping = self._exchange
+        sources = targets = checks.as_arrays(arrays, mapping.label)
         if out is not None:
             targets = checks.as_outs(out, len(sources))
-            if self._plan.n_owned and targets[0].shape[:1] == (len(route.target),):
-                route = self._exchange_to_compact
-        packing = self._packing(route, sources, targets)
+            if self._plan.n_owned and targets[0].shape[:1] == (len(mapping.target),):
+                mapping = self._exchange_to_compact
+        packing = self._packing(mapping, sources, targets)
         return self._submit(
             Exchange(self._channel, packing, sources, targets, out), sources, options, out is None
         )
@@ -165,31 +165,31 @@ class Halo:
                 sides = plan.shared.only(wanted), NO_SIDE
             else:
                 sides = NO_SIDE, plan.ghosts.only(wanted)
-            self._halves[label] = Route(label, *sides, plan, is_half=True)
+            self._halves[label] = RowMapping(label, *sides, plan, is_half=True)
         local = checks.as_arrays(arrays, label)
         packing = self._packing(self._halves[label], local, local)
         return self._submit(Exchange(self._channel, packing, local, local), local, options, False)
 
     @cached_property
-    def _exchange_to_compact(self) -> Route:
+    def _exchange_to_compact(self) -> RowMapping:
         plan = self._plan
         ghosts = plan.ghosts.shifted(-(plan.n_owned or 0))
-        return Route("exchange", plan.shared, ghosts, plan, is_apart=True)
+        return RowMapping("exchange", plan.shared, ghosts, plan, is_apart=True)
 
-    def _packing(self, route: Route, sources: list[Array], targets: list[Array]) -> Packing:
+    def _packing(self, mapping: RowMapping, sources: list[Array], targets: list[Array]) -> Packing:
         if self._is_closed:
-            raise ClosedError(f"cannot {route.label}: the Halo is closed; build a new one")
-        if len(route.target):
+            raise ClosedError(f"cannot {mapping.label}: the Halo is closed; build a new one")
+        if len(mapping.target):
             for target in targets:
                 writable(target)
         arrays = sources if targets is sources else sources + targets
-        key = (route, len(sources), *map(_layout_key, arrays))
+        key = (mapping, len(sources), *map(_layout_key, arrays))
         packing = self._packings.get(key)
         if packing is None:
-            checks.check_fit(route, sources, targets)
+            checks.check_fit(mapping, sources, targets)
             if len(self._packings) >= _MAX_PACKINGS:
                 self._packings = {}
-            packing = Packing(route, sources, targets, self._channel.takes_device)
+            packing = Packing(mapping, sources, targets, self._channel.takes_device)
             self._packings[key] = packing
         return packing
 
@@ -228,7 +228,7 @@ class Halo:
         return tuple(sorted({*self._plan.shared.spans, *self._plan.ghosts.spans}))
 
     @property
-    def _block(self) -> Block:
+    def _block(self) -> GridBlock:
         if self._grid_block is None:
             raise AttributeError("only a Halo from Halo.grid has a block with a shape and a place")
         return self._grid_block

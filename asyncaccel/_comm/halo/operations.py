@@ -18,14 +18,14 @@ from ..channel import Channel
 from ..operation import Communication
 from ..transport.transfer import Transfer
 from .packing import Buffers, Packing
-from .plan import Route
+from .plan import RowMapping
 
 #: Picking, combining and putting back takes this many times as long as a plain copy.
 _COMBINING_COST = 8
 
 
 class Exchange(Communication):
-    """Sends rows of `sources` along a route, into `targets`."""
+    """Sends rows of `sources` as `mapping` says, into `targets`."""
 
     cancellable = False
 
@@ -39,17 +39,17 @@ class Exchange(Communication):
     ) -> None:
         self.endpoint, self._channel, self._packing = channel.endpoint, channel, packing
         self._sources, self._targets, self._result = sources, targets, result
-        self.is_message = packing.route.is_half
+        self.is_message = packing.mapping.is_half
         # The pack kernel then reaches the GPU ahead of the kernel that it is to overlap.
         self.on_lane = packing.packs_on_gpu
         self.prerequisites = packing.prerequisites
 
     @property
     def label(self) -> str:
-        return self._packing.route.label
+        return self._packing.mapping.label
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        sent, written = self._packing.route.covers
+        sent, written = self._packing.mapping.covers
         return (
             [array[box] for array in self._sources for box in sent],
             [array[box] for array in self._targets for box in written],
@@ -58,22 +58,22 @@ class Exchange(Communication):
     def bytes_moved(self, task: Task[Any]) -> int:
         return self._packing.bytes
 
-    def claim(self, task: Task[Any]) -> Sequence[Transfer]:
-        channel, route = self._channel, self._packing.route
+    def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
+        channel, mapping = self._channel, self._packing.mapping
         # Sends go first, so that a receive which fails at once leaves no neighbour waiting.
-        sends = [channel.send(task, rank) for rank in route.source.spans]
-        return sends + [channel.receive(task, rank) for rank in route.target.spans]
+        sends = [channel.send(task, rank) for rank in mapping.source.spans]
+        return sends + [channel.receive(task, rank) for rank in mapping.target.spans]
 
-    def communicate(self, task: Task[Any], claims: Any) -> Steps[Any]:
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         packing = self._packing
         buffers = packing.take_buffers()
         after = tuple(graph.issued_predecessors(task)) if self.on_lane else ()
         yield from packing.pack(self._sources, buffers, after)
         outgoing = packing.outgoing(self._sources, buffers)
         incoming = packing.incoming(self._targets, buffers)
-        for transfer, message in zip(claims, outgoing + incoming, strict=True):
+        for transfer, message in zip(tickets, outgoing + incoming, strict=True):
             transfer.begin(message)
-        for transfer in reversed(claims):
+        for transfer in reversed(tickets):
             try:
                 status = yield from transfer.outcome()
             except CommError as error:
@@ -100,7 +100,7 @@ class Exchange(Communication):
         )
 
     def waits_for(self, task: Task[Any]) -> str:
-        pending: list[Any] = [c for c in self.endpoint.claims.get(task, ()) if not c.ended]
+        pending: list[Any] = [c for c in self.endpoint.tickets.get(task, ()) if not c.ended]
         needs = [
             f"rank {each.peer} to take its rows" if each.is_send else f"rows from rank {each.peer}"
             for each in pending
@@ -120,26 +120,26 @@ class Accumulate(Exchange):
         is_quick = isinstance(op.combine, np.ufunc) and op is not EXACT_SUM
         cost = packing.bytes * _COMBINING_COST if is_quick else inf
         for totals, terms in zip(buffers.totals.fields, buffers.inbox.fields, strict=True):
-            yield from staging.compute(cost, _merge, op, packing.route, totals, terms)
+            yield from staging.compute(cost, _merge, op, packing.mapping, totals, terms)
 
 
-def _merge(op: Op, route: Route, totals: NDArray[Any], terms: NDArray[Any]) -> None:
+def _merge(op: Op, mapping: RowMapping, totals: NDArray[Any], terms: NDArray[Any]) -> None:
     if op is EXACT_SUM:
-        _merge_exactly(route, totals, terms)
+        _merge_exactly(mapping, totals, terms)
         return
-    for rows, places in route.merges:
+    for rows, places in mapping.merges:
         totals[rows] = op.combine_arrays(totals[rows], terms[places])
 
 
-def _merge_exactly(route: Route, totals: NDArray[Any], terms: NDArray[Any]) -> None:
+def _merge_exactly(mapping: RowMapping, totals: NDArray[Any], terms: NDArray[Any]) -> None:
     if totals.dtype.kind == "c":
-        _merge_exactly(route, totals.real, terms.real)
-        _merge_exactly(route, totals.imag, terms.imag)
+        _merge_exactly(mapping, totals.real, terms.real)
+        _merge_exactly(mapping, totals.imag, terms.imag)
         return
     count = max(1, exact.CHUNK // max(1, totals[0].size))
     for start in range(0, len(totals), count):
         limbs = exact.to_limbs(totals[start : start + count])
-        for rows, places in route.merges:
+        for rows, places in mapping.merges:
             part = slice(*np.searchsorted(rows, (start, start + count)))
             limbs[rows[part] - start] += exact.to_limbs(terms[places[part]])
         totals[start : start + count] = exact.from_limbs(limbs, totals.dtype)

@@ -17,7 +17,7 @@ import numpy as np
 from ..._backend import Array, Backend, DeviceLane, device
 from ..._task import Operation, Steps, Task, step
 from .. import staging
-from .plan import Route, Side, as_run
+from .plan import RowMapping, Side, as_run
 from .selection import Selection
 
 #: NumPy picks listed rows several times slower than it copies a block.
@@ -74,30 +74,34 @@ class Buffers:
 
 
 class Packing:
-    """All that depends only on a route and the shapes, strides, dtypes and device of its arrays."""
+    """All that depends only on a row mapping and its arrays' shapes, strides, dtypes and device."""
 
     def __init__(
-        self, route: Route, sources: Sequence[Array], targets: Sequence[Array], takes_device: bool
+        self,
+        mapping: RowMapping,
+        sources: Sequence[Array],
+        targets: Sequence[Array],
+        takes_device: bool,
     ) -> None:
-        self.route = route
+        self.mapping = mapping
         self.gpu = staging.gpu_of(sources[0])
         self._backend = self.gpu or device("cpu")._backend
-        self._on_device = takes_device and self.gpu is not None and not route.combines
-        self._record = _Record.of(sources, route.axes)
-        self.bytes = self._record.size * (len(route.source) + len(route.target))
+        self._on_device = takes_device and self.gpu is not None and not mapping.combines
+        self._record = _Record.of(sources, mapping.axes)
+        self.bytes = self._record.size * (len(mapping.source) + len(mapping.target))
         self._is_inline = self.gpu is None and self.bytes <= _INLINE_BYTES
 
-        source, target = route.source, route.target
+        source, target = mapping.source, mapping.target
         self._sent = self._select(sources, source.rows)
-        if route.combines:
+        if mapping.combines:
             self._written = self._select(targets, target.distinct)
-        elif route.is_tangled:
-            self._written = self._select(targets, target.distinct, route.last_mentions())
+        elif mapping.is_tangled:
+            self._written = self._select(targets, target.distinct, mapping.last_mentions())
         else:
             self._written = self._select(targets, target.rows)
         #: The rows that are each neighbour's message as they stand, if all messages are such.
         self._sent_runs = self._runs(sources, self._sent, source)
-        is_plain = not (route.combines or route.is_tangled)
+        is_plain = not (mapping.combines or mapping.is_tangled)
         self._written_runs = self._runs(targets, self._written, target) if is_plain else None
 
         self.prerequisites = tuple(t for each in self._sent + self._written for t in each.uploads)
@@ -107,7 +111,7 @@ class Packing:
     def _select(self, arrays: Sequence[Array], *lists: Any) -> list[Selection]:
         if not len(lists[0]):
             return []
-        return [Selection(self._backend, array, self.route.axes, *lists) for array in arrays]
+        return [Selection(self._backend, array, self.mapping.axes, *lists) for array in arrays]
 
     def _runs(
         self, arrays: Sequence[Array], selections: list[Selection], side: Side
@@ -127,12 +131,12 @@ class Packing:
             self._spare.append(buffers)
 
     def _new_buffers(self) -> Buffers:
-        source, target = self.route.source, self.route.target
+        source, target = self.mapping.source, self.mapping.target
         return Buffers(
             self._backend,
             self._buffer(0 if self._sent_runs else len(source), source),
             self._buffer(0 if self._written_runs else len(target), target),
-            self._buffer(len(target.distinct) if self.route.combines else 0, None),
+            self._buffer(len(target.distinct) if self.mapping.combines else 0, None),
         )
 
     def _buffer(self, count: int, side: Side | None) -> Buffer:
@@ -175,7 +179,7 @@ class Packing:
             yield _in_order(copies, buffers.lane, after)
 
     def unpack(self, arrays: Sequence[Array], buffers: Buffers) -> Steps[None]:
-        buffer = buffers.totals if self.route.combines else buffers.inbox
+        buffer = buffers.totals if self.mapping.combines else buffers.inbox
         moves = list(zip(self._written, arrays, buffer.fields, strict=False))
         if self._is_inline:
             for selection, array, field in moves:

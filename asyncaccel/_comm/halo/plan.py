@@ -75,7 +75,7 @@ class Side:
 NO_SIDE = Side({})
 
 
-class Plan(NamedTuple):
+class HaloPlan(NamedTuple):
     """One rank's part in a halo."""
 
     #: Own rows of which neighbours hold copies, and the copies held here.
@@ -88,13 +88,13 @@ class Plan(NamedTuple):
 
 
 @dataclass(eq=False)
-class Route:
+class RowMapping:
     """One kind of operation of a halo: the rows that it sends, and those that it writes."""
 
     label: str
     source: Side
     target: Side
-    plan: Plan
+    plan: HaloPlan
     combines: bool = False
     is_half: bool = False
     #: The target's rows are not numbered as the source's are, so they are in other arrays.

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from ..._backend.checks import checked_int
 from ..._kernel.extents import integer_copy
-from .blocks import Block, checked_split
+from .blocks import GridBlock, checked_split
 from .building import Say, Talk
-from .plan import NO_ROWS, Plan, Rows, Side
+from .plan import NO_ROWS, HaloPlan, Rows, Side
 
 #: 2**64 over the golden ratio. Multiplying by it spreads even evenly spaced ids over all ranks.
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
-def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk[Plan]:
+def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk[HaloPlan]:
     n_owned = _checked_n_owned(n_owned)
     ghost_ids = _ids(ghost_ids, "ghost_ids")
     if owned_ids is not None and len(owned_ids := _ids(owned_ids, "owned_ids")) != n_owned:
@@ -45,7 +45,7 @@ def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk
     by_owner = _places_by_rank(owners)
     _, wanted = yield Say(letters={owner: rows[places] for owner, places in by_owner.items()})
     ghosts = Side({owner: n_owned + places for owner, places in by_owner.items()})
-    return Plan(Side(wanted), ghosts, (n_owned + len(ghost_ids),), n_owned=n_owned)
+    return HaloPlan(Side(wanted), ghosts, (n_owned + len(ghost_ids),), n_owned=n_owned)
 
 
 def _look_up(ranks: int, owned_ids: Rows, ghost_ids: Rows) -> Talk[tuple[Rows, Rows]]:
@@ -97,7 +97,7 @@ def _places_by_rank(ranks: NDArray[Any]) -> dict[int, Rows]:
     return dict(zip(present.tolist(), np.split(order, firsts)[1:], strict=True))
 
 
-def from_lists(rank: int, ranks: int, send: Any, recv: Any) -> Talk[Plan]:
+def from_lists(rank: int, ranks: int, send: Any, recv: Any) -> Talk[HaloPlan]:
     shared, ghosts = _lists(send, "send", ranks), _lists(recv, "recv", ranks)
     _, coming = yield Say(letters={peer: len(rows) for peer, rows in shared.items()})
     for peer in sorted({*coming, *ghosts}):
@@ -107,7 +107,7 @@ def from_lists(rank: int, ranks: int, send: Any, recv: Any) -> Talk[Plan]:
                 f"the lists disagree: send[{rank}] on rank {peer} has {sent} rows, but "
                 f"recv[{peer}] on rank {rank} has {expected}; the two must be equally long"
             )
-    return Plan(Side(shared), Side(ghosts), None)
+    return HaloPlan(Side(shared), Side(ghosts), None)
 
 
 def _lists(lists: Any, name: str, ranks: int) -> dict[int, Rows]:
@@ -123,7 +123,7 @@ def _lists(lists: Any, name: str, ranks: int) -> dict[int, Rows]:
     return checked
 
 
-def grid(rank: int, ranks: int, *arguments: Any) -> Talk[tuple[Plan, Block]]:
+def grid(rank: int, ranks: int, *arguments: Any) -> Talk[tuple[HaloPlan, GridBlock]]:
     split = checked_split(ranks, *arguments)
     splits, _ = yield Say(split)
     for name, own, first in zip(split._fields, split, splits[0], strict=True):
@@ -131,7 +131,7 @@ def grid(rank: int, ranks: int, *arguments: Any) -> Talk[tuple[Plan, Block]]:
             raise ValueError(
                 f"{name} is {own} here and {first} on rank 0; all ranks must describe the same grid"
             )
-    block = Block(split, rank)
+    block = GridBlock(split, rank)
     return block.plan(), block
 
 

@@ -12,7 +12,7 @@ from ..._task.failure import own_copy
 from .. import library, staging
 from ..library import mpi, post_bytes
 from ..poller import poller
-from ..roster import Roster
+from ..rank_map import RankMap
 from .direct import receive_probed, size_of, tag_bound, watch
 from .matching import Backlog, patterns_for
 from .transfer import Transfer, Transport
@@ -39,25 +39,27 @@ class Mailboxes(Transport):
 
     is_withdrawable = True
 
-    def __init__(self, roster: Roster, comm: Any | None) -> None:
-        self._roster, self._comm = roster, comm
-        self._letters: dict[int, Backlog[_Letter]] = {rank: Backlog() for rank in roster.local}
-        self._receives: dict[int, Backlog[Transfer]] = {rank: Backlog() for rank in roster.local}
+    def __init__(self, rank_map: RankMap, comm: Any | None) -> None:
+        self._rank_map, self._comm = rank_map, comm
+        self._letters: dict[int, Backlog[_Letter]] = {rank: Backlog() for rank in rank_map.local}
+        self._receives: dict[int, Backlog[Transfer]] = {rank: Backlog() for rank in rank_map.local}
         self.takes_device = comm is None or library.is_cuda_aware()
         if comm is None:
             self.max_tag = 2**31 - 1
         else:
-            self.max_tag = (tag_bound() + 1) // roster.most_slots**2 - 1
+            self.max_tag = (tag_bound() + 1) // rank_map.most_slots**2 - 1
 
     def send(self, transfer: Transfer) -> None:
-        roster, source, dest = self._roster, transfer.endpoint.rank, transfer.peer
+        rank_map, source, dest = self._rank_map, transfer.endpoint.rank, transfer.peer
         if self._comm is None or dest in self._letters:
             self._deliver(dest, _Letter(source, transfer.tag, transfer.array.nbytes, transfer))
             return
         poller.check_running()
-        slots = roster.most_slots
-        tag = (transfer.tag * slots + roster.slot_of(source)) * slots + roster.slot_of(dest)
-        watch(transfer, post_bytes(self._comm.Isend, transfer.array, roster.process_of[dest], tag))
+        slots = rank_map.most_slots
+        tag = (transfer.tag * slots + rank_map.slot_of(source)) * slots + rank_map.slot_of(dest)
+        watch(
+            transfer, post_bytes(self._comm.Isend, transfer.array, rank_map.process_of[dest], tag)
+        )
 
     def receive(self, transfer: Transfer) -> None:
         rank = transfer.endpoint.rank
@@ -83,16 +85,16 @@ class Mailboxes(Transport):
 
     def probe(self) -> bool:
         assert self._comm is not None
-        MPI, roster = mpi(), self._roster
+        MPI, rank_map = mpi(), self._rank_map
         found, status = False, MPI.Status()
         while any(receives.lines for receives in self._receives.values()):
             message = self._comm.Improbe(MPI.ANY_SOURCE, MPI.ANY_TAG, status)
             if not message:
                 return found
-            rest, dest_slot = divmod(status.Get_tag(), roster.most_slots)
-            tag, source_slot = divmod(rest, roster.most_slots)
-            source = roster.members[status.Get_source()][source_slot]
-            self._deliver(roster.local[dest_slot], _Letter(source, tag, size_of(status), message))
+            rest, dest_slot = divmod(status.Get_tag(), rank_map.most_slots)
+            tag, source_slot = divmod(rest, rank_map.most_slots)
+            source = rank_map.members[status.Get_source()][source_slot]
+            self._deliver(rank_map.local[dest_slot], _Letter(source, tag, size_of(status), message))
             found = True
         poller.remove_prober(self)
         return found

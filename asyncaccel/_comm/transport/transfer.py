@@ -11,11 +11,11 @@ from ..._backend import Array
 from ..._task import Task
 from ..._task.errors import CommError
 from ..._task.internal import defer
-from ..claim import Claim
+from ..ticket import OrderTicket
 from .matching import ANY, overlap
 
 if TYPE_CHECKING:
-    from .turns import Turns
+    from .posting_order import PostingOrder
 
 
 class Wildcard(enum.Enum):
@@ -57,13 +57,13 @@ class Transport(ABC):
 
     @abstractmethod
     def cancel(self, transfer: Transfer) -> bool:
-        """Take back a posted receive unless a message has matched it; say whether that worked."""
+        """Withdraw a posted receive unless a message has matched it; say whether that worked."""
 
 
-CLAIMED, READY, POSTED, WITHDRAWN = range(4)
+NOT_BEGUN, READY, POSTED, WITHDRAWN = range(4)
 
 
-class Transfer(Claim):
+class Transfer(OrderTicket):
     """One message of one run. It is posted once it has begun and its turn has come."""
 
     __slots__ = (
@@ -71,31 +71,31 @@ class Transfer(Claim):
         "blockers",
         "followers",
         "is_send",
-        "obliges",
+        "order",
         "pattern",
         "peer",
+        "peer_depends_on_it",
         "request",
         "state",
         "tag",
-        "turns",
     )
 
-    def __init__(self, turns: Turns, owner: Task[Any], peer: int, tag: int) -> None:
-        # Not through `Claim.__init__`, a call that small messages would notice.
-        self.endpoint, self.owner = turns.endpoint, owner
+    def __init__(self, order: PostingOrder, owner: Task[Any], peer: int, tag: int) -> None:
+        # Not through `OrderTicket.__init__`, a call that small messages would notice.
+        self.endpoint, self.owner = order.endpoint, owner
         self.waiter = self.value = self.error = None
         self.ended = False
-        self.turns, self.peer, self.tag = turns, peer, tag
+        self.order, self.peer, self.tag = order, peer, tag
         #: What it is ordered by, and for a receive what it matches.
-        self.pattern = peer, tag if turns.by_tag else 0
-        self.is_send = self.obliges = turns.is_for_sends
+        self.pattern = peer, tag if order.by_tag else 0
+        self.is_send = self.peer_depends_on_it = order.is_for_sends
         self.array: Array = None
         #: The transport's own.
         self.request: Any = None
-        self.state = CLAIMED
+        self.state = NOT_BEGUN
         self.blockers = 0
         self.followers: list[Transfer] = []
-        turns.enter(self)
+        order.enter(self)
 
     def begin(self, array: Array | None) -> None:
         """Send from, or receive into, a C-contiguous array, and hold it until the end.
@@ -105,11 +105,11 @@ class Transfer(Claim):
         """
         self.array, self.state = array, READY
         if not self.blockers:
-            self.turns.advance(self)
+            self.order.advance(self)
 
     def post(self) -> None:
         self.state = POSTED
-        transport = self.turns.transport
+        transport = self.order.transport
         try:
             if self.endpoint.culprit is not None:
                 raise self.endpoint.broken_error()
@@ -120,7 +120,7 @@ class Transfer(Claim):
     def skip_turn(self, array: Array) -> None:
         """Instead of `begin`, for one that had nothing to follow and has been posted already."""
         self.array, self.state = array, POSTED
-        del self.turns.last[self.pattern]
+        del self.order.last[self.pattern]
 
     def arrived(self, source: int, tag: int, size: int) -> None:
         """End a receive whose array now starts with the `size` bytes of a message."""
@@ -146,38 +146,38 @@ class Transfer(Claim):
             )
         )
 
-    def recall(self) -> bool:
+    def try_withdraw(self) -> bool:
         if self.ended:
             return False
         if self.state == READY:
-            self._withdraw()
-        elif self.state == POSTED and not self.is_send and self.turns.transport.cancel(self):
+            self._withdraw_unposted()
+        elif self.state == POSTED and not self.is_send and self.order.transport.cancel(self):
             self.state = WITHDRAWN
         else:
             return False
         return True
 
-    def forfeit(self) -> None:
-        super().forfeit()
-        if self.state == CLAIMED:
-            self._withdraw()
+    def owner_ended(self) -> None:
+        super().owner_ended()
+        if self.state == NOT_BEGUN:
+            self._withdraw_unposted()
         else:
-            self.recall()
+            self.try_withdraw()
 
-    def _withdraw(self) -> None:
+    def _withdraw_unposted(self) -> None:
         self.state = WITHDRAWN
         if not self.blockers:
-            # Not now: the followers may be withdrawn in the same breath.
-            defer(partial(self.turns.advance, self))
+            # Deferred: if its followers are being withdrawn too, advancing now would post them.
+            defer(partial(self.order.advance, self))
         self.array = None
 
     def awaits_turn(self) -> bool:
         return self.state == READY
 
-    def is_behind(self, earlier: Claim) -> bool:
-        if not isinstance(earlier, Transfer) or earlier.turns is not self.turns:
+    def is_behind(self, earlier: OrderTicket) -> bool:
+        if not isinstance(earlier, Transfer) or earlier.order is not self.order:
             return False
-        return earlier.state == CLAIMED and overlap(self.pattern, earlier.pattern)
+        return earlier.state == NOT_BEGUN and overlap(self.pattern, earlier.pattern)
 
     def describe(self) -> str:
         peer = "any rank" if self.peer == ANY else f"rank {self.peer}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 
-class Roster:
+class RankMap:
     """Processes are numbered by their lowest rank, so ranks that live alone keep their number."""
 
     def __init__(self, members: Sequence[Sequence[int]], here: int) -> None:
@@ -23,7 +23,7 @@ class Roster:
                 self.process_of[rank] = process
 
     @classmethod
-    def regular(cls, processes: int, threads: int, here: int) -> Roster:
+    def regular(cls, processes: int, threads: int, here: int) -> RankMap:
         return cls([range(p * threads, (p + 1) * threads) for p in range(processes)], here)
 
     def slot_of(self, rank: int) -> int:

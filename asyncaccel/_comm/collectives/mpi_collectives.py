@@ -41,7 +41,7 @@ def _packed(sizes: Sequence[int]) -> Ranges:
     return [0, *accumulate(sizes[:-1])], sizes
 
 
-class Link:
+class MpiCollectives:
     """Buffers are flat arrays of bytes, and `sizes` has an entry for each process."""
 
     def __init__(self, comm: Any, *, is_ours: bool = True) -> None:

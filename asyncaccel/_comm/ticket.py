@@ -1,4 +1,4 @@
-"""A task's place in the order of a communicator."""
+"""The position of a message or collective in the order of a communicator."""
 
 from __future__ import annotations
 
@@ -15,21 +15,23 @@ class Mismatch(CommError):
     """Ranks disagree about a collective. They all know, and so are still in step."""
 
 
-class Claim:
-    """Held from the task's submission until its message or collective has ended.
+class OrderTicket:
+    """Taken when a task is submitted, and held until its message or collective has ended.
 
-    All methods need the graph's lock.
+    MPI matches by the order of calls, but inputs become ready in any order. Tickets keep the calls
+    in submission order. All methods need the graph's lock.
     """
 
     __slots__ = ("ended", "endpoint", "error", "owner", "value", "waiter")
 
-    #: Peers would match the wrong message if it did not happen.
-    obliges: bool
+    #: True for a send, a collective or a channel's receive: if one were left out, the next would
+    #: be matched in its stead. So its failure breaks the communicator.
+    peer_depends_on_it: bool
 
     def __init__(self, endpoint: Endpoint, owner: Task[Any]) -> None:
         self.endpoint = endpoint
         self.owner = owner
-        #: Ends with the claim: a signal that the owner waits for, or the owner itself.
+        #: Ends with the ticket: a signal that the owner waits for, or the owner itself.
         self.waiter: Task[Any] | None = None
         self.ended = False
         self.value: Any = None
@@ -37,7 +39,7 @@ class Claim:
 
     def end(self, value: Any = None, error: BaseException | None = None) -> None:
         self.ended = True
-        if error is not None and self.obliges and not isinstance(error, Mismatch):
+        if error is not None and self.peer_depends_on_it and not isinstance(error, Mismatch):
             self.endpoint.break_off(self.owner, "failed", error)
         waiter, self.waiter = self.waiter, None
         if waiter is self.owner:
@@ -57,22 +59,22 @@ class Claim:
             raise self.error
         return self.value
 
-    def recall(self) -> bool:
-        """Take it back if no peer can have noticed it, and say whether that worked."""
+    def try_withdraw(self) -> bool:
+        """Withdraw it if no peer can have noticed it, and say whether that worked."""
         return False
 
-    def give_up(self, error: BaseException) -> None:
-        """End with `error` if it can be recalled. MPI may take until later to tell."""
+    def withdraw_with_error(self, error: BaseException) -> None:
+        """End with `error` if it can be withdrawn. MPI may take until later to tell."""
         self.error = error
-        if self.recall():
+        if self.try_withdraw():
             self.end(error=error)
 
-    def forfeit(self) -> None:
-        """Hear that the owner has ended, and give up the place if it is still held."""
+    def owner_ended(self) -> None:
+        """The owner failed, was skipped or was withdrawn: leave no later ticket waiting for it."""
         self._dismiss_waiter()
 
     def pass_to(self, owner: Task[Any]) -> None:
-        """Keep the place for another task."""
+        """Change the owner, as when a cancelled `sendrecv` leaves its send to a new task."""
         self._dismiss_waiter()
         self.owner = owner
 
@@ -82,10 +84,10 @@ class Claim:
             graph.finish(waiter)
 
     def awaits_turn(self) -> bool:
-        """Whether it is ready, and earlier claims hold it back."""
+        """Whether it is ready, and earlier tickets hold it back."""
         return False
 
-    def is_behind(self, earlier: Claim) -> bool:
+    def is_behind(self, earlier: OrderTicket) -> bool:
         """Whether it must follow `earlier`, and that is not ready."""
         return False
 

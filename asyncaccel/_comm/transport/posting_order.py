@@ -7,7 +7,7 @@ from itertools import product, takewhile
 from typing import TYPE_CHECKING
 
 from .matching import ANY, Pattern, overlap, patterns_for
-from .transfer import CLAIMED, READY, Transfer, Transport
+from .transfer import NOT_BEGUN, READY, Transfer, Transport
 
 if TYPE_CHECKING:
     from ..endpoint import Endpoint
@@ -18,11 +18,11 @@ class Route:
 
     def __init__(self, endpoint: Endpoint, transport: Transport, *, is_private: bool) -> None:
         self.transport = transport
-        self.sends = Turns(endpoint, transport, is_for_sends=True, by_tag=is_private)
-        self.receives = Turns(endpoint, transport, is_for_sends=False, by_tag=True)
+        self.sends = PostingOrder(endpoint, transport, is_for_sends=True, by_tag=is_private)
+        self.receives = PostingOrder(endpoint, transport, is_for_sends=False, by_tag=True)
 
 
-class Turns:
+class PostingOrder:
     """Posts a rank's sends, or its receives, in submission order where the order could matter."""
 
     def __init__(
@@ -72,6 +72,6 @@ class Turns:
                 transfer.post()
             for follower in transfer.followers:
                 follower.blockers -= 1
-                if not follower.blockers and follower.state != CLAIMED:
+                if not follower.blockers and follower.state != NOT_BEGUN:
                     due.append(follower)
             transfer.followers.clear()

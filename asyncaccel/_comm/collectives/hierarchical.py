@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from ..._backend import Array
 from ..._task import Steps
-from ..roster import Roster
+from ..rank_map import RankMap
 from ..staging import BYTE, as_bytes, concatenate
-from .link import Link
+from .mpi_collectives import MpiCollectives
 
 #: An announcement of up to this size needs one broadcast only.
 _PACKET_BYTES = 512
@@ -30,41 +30,45 @@ def cut(data: Array, sizes: Sequence[int]) -> list[Array]:
     return [data[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
-class Carrier:
-    def __init__(self, roster: Roster, link: Link | None) -> None:
-        self.roster, self.link = roster, link
+class HierarchicalCollectives:
+    def __init__(self, rank_map: RankMap, mpi_collectives: MpiCollectives | None) -> None:
+        self.rank_map, self.mpi_collectives = rank_map, mpi_collectives
 
     def gather(
         self, blocks: list[Array], sizes: Sequence[int], whole: Array | None, root: int | None
     ) -> Steps[None]:
         """Put all blocks into `whole` in rank order: on the process of `root`, or on all."""
-        roster, link = self.roster, self.link
-        if link is None:
+        rank_map, mpi_collectives = self.rank_map, self.mpi_collectives
+        if mpi_collectives is None:
             yield from concatenate(blocks, whole)
             return
         own = yield from concatenate(blocks)
-        landing = whole if whole is None or roster.is_in_order else np.empty_like(whole)
+        landing = whole if whole is None or rank_map.is_in_order else np.empty_like(whole)
         if root is None:
-            yield from link.allgather(own, landing, roster.totals(sizes))
+            yield from mpi_collectives.allgather(own, landing, rank_map.totals(sizes))
         else:
-            yield from link.gather(own, landing, roster.totals(sizes), roster.process_of[root])
+            yield from mpi_collectives.gather(
+                own, landing, rank_map.totals(sizes), rank_map.process_of[root]
+            )
         if landing is not whole:
-            pieces = cut(landing, [sizes[rank] for rank in roster.by_process])
-            by_rank = dict(zip(roster.by_process, pieces, strict=True))
-            yield from concatenate([by_rank[rank] for rank in range(roster.size)], whole)
+            pieces = cut(landing, [sizes[rank] for rank in rank_map.by_process])
+            by_rank = dict(zip(rank_map.by_process, pieces, strict=True))
+            yield from concatenate([by_rank[rank] for rank in range(rank_map.size)], whole)
 
     def scatter(
         self, whole: Array | None, sizes: Sequence[int], own: Array, root: int
     ) -> Steps[None]:
         """Put the local ranks' blocks of the root's `whole` into `own`, end to end."""
-        roster, link = self.roster, self.link
-        if link is None:
+        rank_map, mpi_collectives = self.rank_map, self.mpi_collectives
+        if mpi_collectives is None:
             yield from concatenate([whole], own)  # type: ignore[list-item]
             return
-        if whole is not None and not roster.is_in_order:
+        if whole is not None and not rank_map.is_in_order:
             pieces = cut(whole, sizes)
-            whole = yield from concatenate([pieces[rank] for rank in roster.by_process])
-        yield from link.scatter(whole, own, roster.totals(sizes), roster.process_of[root])
+            whole = yield from concatenate([pieces[rank] for rank in rank_map.by_process])
+        yield from mpi_collectives.scatter(
+            whole, own, rank_map.totals(sizes), rank_map.process_of[root]
+        )
 
     def alltoall(
         self,
@@ -80,37 +84,37 @@ class Carrier:
 
         No rank sends or receives more than `bound` bytes in all.
         """
-        roster, link = self.roster, self.link
-        if link is not None and roster.most_slots == 1:
+        rank_map, mpi_collectives = self.rank_map, self.mpi_collectives
+        if mpi_collectives is not None and rank_map.most_slots == 1:
             buffers = blocks[0], sent[0], targets[0], received[0]
-            yield from link.alltoall(*buffers, bound, is_even=is_even)
+            yield from mpi_collectives.alltoall(*buffers, bound, is_even=is_even)
             return
-        slots = range(len(roster.local))
+        slots = range(len(rank_map.local))
         outgoing = list(map(cut, blocks, sent))
-        if link is None:
+        if mpi_collectives is None:
             incoming = [[pieces[slot] for pieces in outgoing] for slot in slots]
         else:
             # Between two processes the pieces are ordered by their sender, then their receiver.
-            pieces = [outgoing[s][r] for ranks in roster.members for s in slots for r in ranks]
+            pieces = [outgoing[s][r] for ranks in rank_map.members for s in slots for r in ranks]
             send = yield from concatenate(pieces)
-            sizes = [received[slot][rank] for rank in roster.by_process for slot in slots]
+            sizes = [received[slot][rank] for rank in rank_map.by_process for slot in slots]
             landing = np.empty(sum(sizes), BYTE)
-            yield from link.alltoall(
+            yield from mpi_collectives.alltoall(
                 send,
-                roster.totals([sum(column) for column in zip(*sent, strict=True)]),
+                rank_map.totals([sum(column) for column in zip(*sent, strict=True)]),
                 landing,
-                roster.totals([sum(column) for column in zip(*received, strict=True)]),
-                bound * roster.most_slots,
+                rank_map.totals([sum(column) for column in zip(*received, strict=True)]),
+                bound * rank_map.most_slots,
             )
             pieces = cut(landing, sizes)
-            places = np.argsort(roster.by_process) * len(slots)
+            places = np.argsort(rank_map.by_process) * len(slots)
             incoming = [[pieces[place + slot] for place in places] for slot in slots]
         for pieces, target in zip(incoming, targets, strict=True):
             yield from concatenate(pieces, target)
 
     def alltoall_evenly(self, arrays: list[Array], results: list[Array]) -> Steps[None]:
         """Each local rank sends an equal share of its array to each rank."""
-        size, ranks = arrays[0].nbytes, self.roster.size
+        size, ranks = arrays[0].nbytes, self.rank_map.size
         sizes = [[size // ranks] * ranks] * len(arrays)
         blocks, targets = (list(map(as_bytes, each)) for each in (arrays, results))
         yield from self.alltoall(blocks, sizes, targets, sizes, size, is_even=True)
@@ -118,15 +122,15 @@ class Carrier:
     def gather_numbers(self, rows: Sequence[Sequence[int]]) -> Steps[NDArray[np.int64]]:
         """A row of ints from each local rank gives the table of all ranks' rows."""
         own = np.array(rows, np.int64)
-        table = np.empty((self.roster.size, own.shape[1]), np.int64)
-        sizes = [own[0].nbytes] * self.roster.size
+        table = np.empty((self.rank_map.size, own.shape[1]), np.int64)
+        sizes = [own[0].nbytes] * self.rank_map.size
         yield from self.gather([as_bytes(own)], sizes, as_bytes(table), None)
         return table
 
     def gather_uneven(self, blocks: list[Array], root: int | None) -> Steps[list[Array] | None]:
         """All ranks' blocks, whatever their sizes, in memory of their own."""
         sizes = (yield from self.gather_numbers([[b.nbytes] for b in blocks]))[:, 0].tolist()
-        is_wanted = root is None or root in self.roster.local
+        is_wanted = root is None or root in self.rank_map.local
         whole = np.empty(sum(sizes), BYTE) if is_wanted else None
         yield from self.gather(blocks, sizes, whole, root)
         return cut(whole, sizes) if is_wanted else None
@@ -138,25 +142,25 @@ class Carrier:
 
     def announce(self, data: Array | None, root: int) -> Steps[Array]:
         """Give every process the host bytes that `root` has, whose number only it knows."""
-        if self.link is None:
+        if self.mpi_collectives is None:
             return data
-        process = self.roster.process_of[root]
+        process = self.rank_map.process_of[root]
         packet = np.zeros(_PACKET_BYTES, BYTE)
         head = packet[_LENGTH.size :]
         if data is not None:
             _LENGTH.pack_into(packet.data, 0, data.size)
             head[: data.size] = data[: head.size]
-        yield from self.link.bcast(packet, process)
+        yield from self.mpi_collectives.bcast(packet, process)
         (size,) = _LENGTH.unpack_from(packet.data)
         if size <= head.size:
             return head[:size]
         data = np.empty(size, BYTE) if data is None else data
-        yield from self.link.bcast(data, process)
+        yield from self.mpi_collectives.bcast(data, process)
         return data
 
     def announce_note(self, note: Any, root: int) -> Steps[Any]:
         """Likewise for a small value of built-in types and dtypes, which is not `None`."""
-        if self.link is None:
+        if self.mpi_collectives is None:
             return note
         data = None if note is None else np.frombuffer(pickle.dumps(note), BYTE)
         data = yield from self.announce(data, root)
