@@ -10,10 +10,11 @@ WRAPPER ?=
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CUDA_REQUIREMENTS := $(if $(CUDA),requirements-cuda$(CUDA).txt)
 INSTALLED := $(VENV)/installed-cuda$(CUDA)
-CORE := asyncaccel/_native/_core.abi3.so
+CORE := $(VENV)/built
+CYTHON := $(shell find asyncaccel -name '*.pyx' -o -name '*.px[id]')
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-openmpi test-install bench lint docs sanitize soak setup clean
+.PHONY: demo test test-openmpi test-install bench lint docs sanitize sanitize-python soak setup clean
 
 demo: $(CORE)
 	$(WRAPPER) $(BIN)/mpiexec -n 2 $(BIN)/python examples/cg.py
@@ -41,6 +42,8 @@ bench: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(CYTHON)
+	$(BIN)/lint-imports
 	$(BIN)/mypy --strict asyncaccel
 
 docs: setup
@@ -56,6 +59,17 @@ sanitize-%:
 			$$test asyncaccel/_native/runtime/*.c \
 		&& setarch -R build/stress-$* || exit; \
 	done
+
+# The core's tests, on a copy of the package whose compiled modules check their use of memory.
+# Python does not free all at exit, and the C++ library must come early for exceptions to work.
+sanitize-python: setup
+	CFLAGS="-fsanitize=address -fno-omit-frame-pointer -DCYTHON_USE_FREELISTS=0" \
+		$(BIN)/python setup.py --quiet build --force --build-base build/asan --build-lib build/asan/lib
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc PYTHONSAFEPATH=1 \
+		PYTHONPATH=$(CURDIR)/build/asan/lib $(WRAPPER) setarch -R $(BIN)/python -m pytest -n 2 -m "not limits_memory" \
+		tests/core tests/memory tests/replay/test_replaying.py tests/replay/test_stopping.py \
+		tests/scheduler/test_scheduler.py tests/cuda/test_native_kernels.py $(ARGS)
 
 soak: setup
 	ASYNCACCEL_SOAK=1 $(WRAPPER) $(BIN)/python -m pytest tests/soak --timeout 3600 $(ARGS)
@@ -73,9 +87,9 @@ $(VENV)/installed-tools: requirements-dev.txt | $(INSTALLED)
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
 
-$(CORE): $(INSTALLED) pyproject.toml setup.py $(wildcard asyncaccel/_native/*.[ch] asyncaccel/_native/runtime/*.[ch])
+$(CORE): $(INSTALLED) pyproject.toml setup.py $(CYTHON) $(wildcard asyncaccel/_native/runtime/*)
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
 	touch $@
 
 clean:
-	rm -rf .venv .venv-* build site *.egg-info $(CORE)
+	rm -rf .venv .venv-* build site *.egg-info asyncaccel/*/*.so

@@ -1,22 +1,37 @@
-"""Builds the native core; everything else is in pyproject.toml."""
+"""Builds the compiled modules; everything else is in pyproject.toml."""
 
 from glob import glob
 
 import numpy
+from Cython.Build import cythonize
 from setuptools import Extension, setup
 
+# Debugging information would double the time of the build.
+FLAGS = ["-std=c11", "-O2", "-g0", "-pthread"]
+
+extensions = [
+    Extension(
+        "asyncaccel._native._core",
+        ["asyncaccel/_native/_core.pyx", *sorted(glob("asyncaccel/_native/runtime/*.c"))],
+        depends=sorted(glob("asyncaccel/_native/runtime/*.h")),
+        include_dirs=["asyncaccel/_native", numpy.get_include()],
+        define_macros=[
+            ("_POSIX_C_SOURCE", "200809L"),
+            ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
+            ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
+        ],
+        extra_compile_args=[*FLAGS, "-ftree-vectorize", "-fvisibility=hidden"],
+        extra_link_args=["-pthread"],
+    ),
+    Extension(
+        "asyncaccel._queue.ordering", ["asyncaccel/_queue/ordering.pyx"], extra_compile_args=FLAGS
+    ),
+]
+
 setup(
-    ext_modules=[
-        Extension(
-            "asyncaccel._native._core",
-            sources=sorted(glob("asyncaccel/_native/**/*.c", recursive=True)),
-            depends=sorted(glob("asyncaccel/_native/**/*.h", recursive=True)),
-            include_dirs=[numpy.get_include()],
-            define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_POSIX_C_SOURCE", "200809L")],
-            extra_compile_args=["-std=c11", "-O3", "-pthread", "-fvisibility=hidden", "-Wextra"],
-            extra_link_args=["-pthread"],
-            py_limited_api=True,
-        )
-    ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build",
+        compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
+    )
 )

@@ -7,6 +7,16 @@ at once, and it can be awaited or given to others as `after=`.
 from ._backend import Device, Grid, MemoryInfo, device, devices, symbol
 from ._comm import ANY_SOURCE, ANY_TAG, Comm, MinMaxSum, Status, run, wrap_request
 from ._comm.halo import Halo
+from ._errors import (
+    ClosedError,
+    CommError,
+    CompileError,
+    DependencyError,
+    DeviceError,
+    Error,
+    RaceError,
+    TaskCancelled,
+)
 from ._insight import settings as _settings
 from ._insight.events import TaskEvent, TaskStats
 from ._insight.pending import pending
@@ -30,16 +40,8 @@ from ._kernel import (
 )
 from ._queue import Graph, Queue, Scheduler, Statistics, read, write
 from ._task import Task, all_of, elapsed
-from ._task.errors import (
-    ClosedError,
-    CommError,
-    CompileError,
-    DependencyError,
-    DeviceError,
-    Error,
-    RaceError,
-    TaskCancelled,
-)
+
+__version__ = "0.2.0"
 
 __all__ = [
     "ANY_SOURCE",

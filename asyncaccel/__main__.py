@@ -10,12 +10,13 @@ from importlib.metadata import distributions
 
 import numpy as np
 
-from ._backend import Array, Device, devices
+from ._array import Array
+from ._backend import Device, devices
 from ._backend.select import cuda_backends
+from ._errors import DeviceError
 from ._insight.mpi_check import describe_mpi
 from ._kernel import kernel
 from ._queue import Queue
-from ._task.errors import DeviceError
 
 _PACKAGES = ("asyncaccel", "numpy", "numba", "anyio", "cupy", "numba-cuda", "mpi4py")
 _CHECK_SIZE = 1000

@@ -20,7 +20,7 @@ pytest_plugins = ["asyncaccel._insight.pytest_plugin"]
 
 class _Gate(Signal):
     label = "held"
-    external = True
+    external = is_thread_bound = True
     precedes_all = True
 
     def __init__(self, queue: BaseQueue) -> None:
@@ -34,7 +34,7 @@ class _Gate(Signal):
     def __exit__(self, *exception: object) -> None:
         with graph.lock:
             self._is_open = True
-            if self._task._state == graph.STARTED:
+            if graph.info(self._task).state == graph.State.STARTED:
                 graph.finish(self._task)
 
     def start(self, task: Task[Any]) -> None:

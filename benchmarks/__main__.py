@@ -16,7 +16,17 @@ import asyncaccel as aa
 
 from .harness import Settings, middle
 
-GROUPS = ["overhead", "loops", "task_bench", "messages", "solver", "startup", "gpu_launches", "gpu"]
+GROUPS = [
+    "overhead",
+    "pipelined",
+    "loops",
+    "task_bench",
+    "messages",
+    "solver",
+    "startup",
+    "gpu_launches",
+    "gpu",
+]
 RATIOS = {"faster": "{:g}x faster", "time": "{:.2f}x the time", "share": "{:.0%}"}
 
 

@@ -1,4 +1,4 @@
-"""What a task costs on the CPU backend, beside the standard library and Dask."""
+"""What a task costs on the CPU backend, beside the standard library."""
 
 import asyncio
 import gc
@@ -7,12 +7,11 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
-import dask.threaded
 import numpy as np
 
 import asyncaccel as aa
 
-from .harness import Row, check, race
+from .harness import Row, race
 
 
 @aa.kernel
@@ -59,7 +58,7 @@ async def awaiting(settings, queue):
         return run
 
     for work, count, idle, target in [
-        ("Await an empty kernel", settings.size(2000, 5), 0, 12),
+        ("Await an empty kernel", settings.size(2000, 5), 0, 20),
         ("The same after 1 ms idle", settings.size(100, 2), 0.001, 2),
     ]:
         contenders = {
@@ -68,33 +67,6 @@ async def awaiting(settings, queue):
         }
         timings = await race(settings, contenders, count)
         yield timings.row(work, "asyncio.to_thread", faster=target)
-
-
-async def pipelining(settings, queue):
-    count = settings.size(5000, 5)
-    x, y = np.ones(1), np.zeros(1)
-
-    async def ours():
-        y[0] = 0
-        for _ in range(count):
-            last = queue.launch(axpy, 1, 2.0, x, y)
-        await last
-        check(y[0] == 2 * count, "pipelined launches")
-
-    def futures():
-        for _ in range(count):
-            last = pool.submit(nothing, 2.0, x, y)
-        last.result()
-
-    def with_dask():
-        chain = {("t", k): (nothing, ("t", k - 1) if k else None, x, y) for k in range(count)}
-        dask.threaded.get(chain, ("t", count - 1), pool=pool)
-
-    with ThreadPoolExecutor(1) as pool:
-        contenders = {"ours": ours, "concurrent.futures": futures, "Dask, threaded": with_dask}
-        timings = await race(settings, contenders, count)
-    yield timings.row("Pipelined launch, 3 arguments", "concurrent.futures", faster=8)
-    yield timings.row("Pipelined launch, 3 arguments", "Dask, threaded", faster=30)
 
 
 async def gathering(settings, queue):
@@ -187,12 +159,12 @@ async def bytes_per_task(queue, count, submit):
 
 
 async def memory(settings, queue):
-    count, x, y = settings.size(10**6, 1000), np.ones(1), np.zeros(1)
-    alike, _ = await bytes_per_task(queue, count, lambda _: queue.launch(axpy, 1, 2.0, x, y))
-    own, left = await bytes_per_task(queue, count, lambda k: queue.launch(axpy, 1, k / 2, x, y))
+    count, arrays = settings.size(10**6, 1000), [np.ones(1) for _ in range(3)]
+    own, left = await bytes_per_task(
+        queue, count, lambda k: queue.launch(axpy, 1, k / 2, arrays[k % 3], arrays[k % 3 - 1])
+    )
     for work, size, target in [
-        ("Memory a task, 10^6 pending", alike, 500),
-        ("The same, each with its own scalar", own, 500),
+        ("Memory a task with its own arguments, 10^6 pending", own, 500),
         ("The same after they end", left, 1),
     ]:
         yield Row(work, "", size, None, size, "amount", target, "bytes")
@@ -200,6 +172,6 @@ async def memory(settings, queue):
 
 async def rows(settings):
     async with aa.Queue("cpu") as queue:
-        for part in (awaiting, pipelining, gathering, under_a_busy_loop, opening, memory):
+        for part in (awaiting, gathering, under_a_busy_loop, opening, memory):
             async for row in part(settings, queue):
                 yield row

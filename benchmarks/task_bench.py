@@ -152,7 +152,7 @@ async def rows(settings):
             points = sweep(settings, pattern, systems)
             peak = max(rate for each in points.values() for _, rate in each)
             theirs = metg(points[DASK], peak)
-            for name, target in (("Scheduler", 10), ("replayed", 50)):
+            for name, target in (("Scheduler", 20), ("replayed", 50)):
                 ours = metg(points[name], peak)
                 work = f"METG(50%), {pattern}, {name}"
                 yield Row(work, DASK, ours, theirs, theirs / ours, "faster", target)

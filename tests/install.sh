@@ -12,7 +12,7 @@ unset PYTHONPATH
 git clone --quiet "$checkout" source
 "$1" -m venv builder
 builder/bin/pip install --quiet build
-builder/bin/python -m build --outdir dist source >build.log
+builder/bin/python -m build --sdist --outdir dist source >build.log
 awk '/^```python/ {inside = 1; next} inside && /^```/ {exit} inside' source/README.md >first.py
 cp source/tests/cuda/test_toolkit.py .
 
@@ -25,11 +25,13 @@ check() {
 
 for python in "$@"; do
     "$python" -m venv --clear env
-    for origin in dist/*.whl dist/*.tar.gz "git+file://$scratch/source"; do check "$origin"; done
+    rm -rf wheel
+    env/bin/pip wheel --quiet --no-deps --wheel-dir wheel dist/*.tar.gz
+    for origin in wheel/*.whl dist/*.tar.gz "git+file://$scratch/source"; do check "$origin"; done
     export CUDA_VISIBLE_DEVICES=
     for extra in cuda12 cuda13; do
         "$python" -m venv --clear env
-        check "$(echo dist/*.whl)[$extra]"
+        check "$(echo wheel/*.whl)[$extra]"
         { env/bin/python -c 'import asyncaccel; asyncaccel.device("cuda")' 2>&1 || true; } | grep 'CUDA is not available: '
         env/bin/pip install --quiet pytest
         ASYNCACCEL_CACHE_DIR=$(mktemp -d -p .) env/bin/pytest --quiet test_toolkit.py

@@ -17,10 +17,9 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: pipx run build --sdist
-      # The core uses the stable ABI, so one wheel serves every Python from 3.11 on.
       - run: pipx run cibuildwheel --output-dir dist
         env:
-          CIBW_BUILD: cp311-manylinux_*64
+          CIBW_BUILD: cp31[123]-manylinux_*64
           CIBW_TEST_COMMAND: python {project}/examples/pipelines.py
       - uses: actions/upload-artifact@v4
         with:

@@ -1,22 +1,19 @@
 """Devices. Only the `cuda` subpackage imports CuPy, and only once a GPU is asked for."""
 
-from .arrays import Array, as_array, is_array, is_device_array
-from .device import Backend, Device, DeviceLane, MemoryInfo
+from .device import MARKER, PLACEHOLDER, Backend, Device, ExecutorPool, MemoryInfo
 from .grid import Grid
 from .select import device, devices
 from .symbols import symbol
 
 __all__ = [
-    "Array",
+    "MARKER",
+    "PLACEHOLDER",
     "Backend",
     "Device",
-    "DeviceLane",
+    "ExecutorPool",
     "Grid",
     "MemoryInfo",
-    "as_array",
     "device",
     "devices",
-    "is_array",
-    "is_device_array",
     "symbol",
 ]

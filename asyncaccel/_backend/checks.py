@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from .arrays import Array
+from .._array import Array, array_ref
+from .._native import check_writable
 
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
-_MAX_ITEM_BYTES = 1 << 16
 _MAX_PRIORITY = 2**31 - 1
 _MAX_THREADS = 1024
 
@@ -37,31 +36,15 @@ def clamped_priority(priority: int) -> int:
 
 def checked_shape(shape: Shape) -> tuple[int, ...]:
     try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        given: Any = shape if type(shape) is not int and np.iterable(shape) else (shape,)
+        lengths = tuple(map(operator.index, given))
     except TypeError:
         raise TypeError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
-    if any(length < 0 for length in lengths):
+    if lengths and min(lengths) < 0:
         raise ValueError(f"shape {lengths} has a negative length")
     return lengths
 
 
-def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    checked = np.dtype(dtype)
-    if checked.hasobject or checked.subdtype or not 0 < checked.itemsize <= _MAX_ITEM_BYTES:
-        raise TypeError(
-            f"a device cannot hold dtype {checked}; use a numeric, bool or structured dtype "
-            f"of 1 to {_MAX_ITEM_BYTES} bytes, without Python objects"
-        )
-    return checked
-
-
-def is_read_only(array: Array) -> bool:
-    if isinstance(array, np.ndarray):
-        return not array.flags.writeable
-    return hasattr(array.data.mem, "is_read_only")  # another library's; CuPy has no such flag
-
-
 def writable(array: Array) -> Array:
-    if is_read_only(array):
-        raise ValueError(f"the destination, of shape {array.shape}, is read-only; pass a copy")
+    check_writable(array_ref(array))
     return array

@@ -5,18 +5,22 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .._kernel import Kernel, Op
-from .._task import Lane, Operation, Task
-from .arrays import Array
-from .checks import Shape, checked_dtype, checked_shape, clamped_priority
-from .express import KnowsExpress, MaybeExpress
-from .spread import Spread
-from .stretch import Member, Stretch
+from .._array import Array, ArrayRef
+from .._kernel import Kernel
+from .._kernel.extents import Irregular
+from .._native import Binder, LaunchConfig, Template, Work, checked_dtype
+from .._task import Executor, Operation, Task
+from .checks import Shape, checked_shape
+from .device_graph import DeviceGraph, GraphNode
+
+MARKER = Work(Template("marker", is_fence=True))
+#: For an exchange with nobody. Unlike a marker, it is no fence and cannot be cancelled.
+PLACEHOLDER = Work(Template("marker", is_cancellable=False))
 
 #: What CUDA aligns allocations, and the rows of pitched ones, to.
 PITCH_BYTES = 512
@@ -32,67 +36,66 @@ class MemoryInfo(NamedTuple):
     cached: int
 
 
-class DeviceLane(Lane):
-    """A queue's share of a device. It goes back to a pool when closed or collected."""
+class ExecutorPool:
+    """Chooses where each task of a Scheduler runs. This one has a single executor for them all.
 
-    __slots__ = ("backend", "device", "priority", "rank")
+    Except for `allocation`, use it with the graph's lock held.
+    """
 
-    #: What is pending on its CUDA stream, if it has one.
-    stream: Any = None
+    def __init__(self, allocation_executor: Executor) -> None:
+        #: New arrays are valid in its order.
+        self.allocation_executor = allocation_executor
 
-    def __init__(self, backend: Backend, priority: int) -> None:
-        self.backend = backend
-        self.device = backend.device
-        #: That of its queue. Lanes without one may serve any rank.
-        self.rank: int | None = None
-        self.priority = clamped_priority(priority)
+    def executor_for(
+        self, task: Task[Any], earlier: Sequence[Task[Any]], priority: int
+    ) -> Executor:
+        """Where to run a new task that follows `earlier`."""
+        return self.allocation_executor
 
-    @property
-    def native(self) -> Any:
-        """The CuPy stream, if there is one."""
+    def retire(self, task: Task[Any]) -> None:
+        """Hear that a task has settled."""
+
+    def allocation(self, array: Array) -> Operation | None:
+        """What the other executors must wait for, if anything, before they use a new array."""
         return None
 
-    @abstractmethod
     def close(self) -> None:
-        """Call it only when the lane's tasks have settled. May be repeated."""
-
-    def __del__(self) -> None:
-        try:  # noqa: SIM105  # `suppress` may be gone at exit
-            self.close()
-        except AttributeError:
-            pass  # an exception, perhaps a signal handler's, ended `__init__` early
+        """Call it only when all tasks have settled. May be repeated."""
+        self.allocation_executor.close()
 
 
-class Backend(ABC):
-    """Allocates on one device, and makes the operations that run on its lanes.
+class Backend(Binder, ABC):
+    """Allocates on one device, and lowers the calls that `Binder` has no template for yet.
 
-    Arrays have been through `as_array`, and shapes and dtypes have been checked. What is left to
-    raise here is what depends on the device.
+    Shapes and dtypes have been checked. What is left to raise here is what depends on the device.
     """
 
     kind: ClassVar[str]
+    #: Its arrays are NumPy's, in the host's memory.
+    is_host: ClassVar[bool]
     xp: ModuleType
-    name: str
     index: int | None
-    warp_size: int
 
     def __init__(self) -> None:
+        super().__init__(Kernel, Irregular, self.is_host)
         self.device = Device(self)
 
+    @property
     @abstractmethod
-    def open_lane(
-        self, priority: int = 0, *, threads: int | None = None, stream: Any = None
-    ) -> DeviceLane: ...
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def warp_size(self) -> int: ...
 
     @abstractmethod
-    def open_spread(self, width: int | None, threads: int | None) -> Spread:
-        """Lanes that run up to `width` tasks at once."""
+    def open_executor(
+        self, priority: int = 0, *, threads: int | None = None, stream: object = None
+    ) -> Executor: ...
 
-    def caller_work(
-        self, lane: DeviceLane | None, keep: object
-    ) -> tuple[Sequence[Task[Any]], object]:
-        """What a task submitted now by this thread must wait for, and what it must keep alive."""
-        return (), keep
+    @abstractmethod
+    def open_pool(self, width: int | None, threads: int | None) -> ExecutorPool:
+        """Executors that run up to `width` tasks at once."""
 
     @abstractmethod
     def memory_info(self) -> MemoryInfo: ...
@@ -106,125 +109,73 @@ class Backend(ABC):
 
     @abstractmethod
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """A pooled device array for our own operations, valid at once on every lane."""
+        """A pooled device array for our own operations, valid at once on every executor."""
 
     @abstractmethod
-    def empty(self, lane: DeviceLane, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """A device array for users, valid in the order of `lane`."""
+    def empty(self, executor: Executor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """A device array for users, valid in the order of `executor`."""
 
     def empty_aligned(
-        self, lane: DeviceLane, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self, executor: Executor, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Array:
         """Likewise, starting at a multiple of `PITCH_BYTES`."""
-        return self.empty(lane, shape, dtype)
+        return self.empty(executor, shape, dtype)
 
     def full(
-        self, lane: DeviceLane, shape: tuple[int, ...], item: NDArray[Any]
+        self, executor: Executor, shape: tuple[int, ...], item: NDArray[Any]
     ) -> tuple[Array, Operation | None]:
         """A new array, and the operation that fills it unless that is done already."""
-        array = self.empty(lane, shape, item.dtype)
+        array = self.empty(executor, shape, item.dtype)
         return array, self.fill(array, item)
 
     @abstractmethod
-    def upload(self, lane: DeviceLane, snapshot: NDArray[Any]) -> tuple[Array, Operation | None]:
+    def upload(self, executor: Executor, snapshot: NDArray[Any]) -> tuple[Array, Operation | None]:
         """Likewise, for the values of a C-contiguous host array that nobody else has."""
 
     @abstractmethod
-    def copy(
-        self, dst: Array, src: Array, *, fresh: bool = False, result: Array | None = None
-    ) -> Operation:
-        """Copy as NumPy would, in any direction, and give `result`.
+    def view(
+        self, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
+    ) -> Array:
+        """Another array over the memory that starts where the contiguous `array` does."""
 
-        `fresh` says that no other task can touch the host array.
-        """
+    def mapped_pointer(self, array: ArrayRef) -> int:
+        """Where the device finds a host array; 0 if it cannot get at it."""
+        return array.pointer
+
+    def for_kernel(self, array: ArrayRef, native_kernel: object) -> ArrayRef:
+        """An array that is elsewhere or may be misaligned, as a kernel gets it; or raise."""
+        return array
 
     @abstractmethod
-    def copy_rows(
+    def lower_launch(self, config: LaunchConfig) -> Template:
+        """Mistakes that show now are raised now. A compile's failure is each task's own."""
+
+    @abstractmethod
+    def lower_copy(
         self,
-        dst: Array,
-        src: Array,
-        *,
-        dst_rows: Array | None = None,
-        src_rows: Array | None = None,
-    ) -> Operation:
-        """`dst[dst_rows] = src[src_rows]` in one kernel; no rows means all of them, in order.
+        dst: ArrayRef,
+        src: ArrayRef,
+        rows: int | None,
+        may_overlap: bool,
+        fresh: bool,
+        result: object,
+    ) -> Template | Operation:
+        """The pointers are the device's, and 0 where it has none. `rows` counts the listed ones.
 
-        The rows are contiguous int64 arrays. All four are on the device or `pinned`, and the two
-        sides do not share elements. Nothing is checked.
+        A template for two C-contiguous arrays that do not overlap must serve any count. `fresh`
+        and `result` are only for an operation in Python, which is never cached.
         """
 
     @abstractmethod
-    def fill(self, array: Array, item: NDArray[Any]) -> Operation:
-        """Write the bytes of the 0-d `item` to every element."""
+    def lower_fill(self, dst: ArrayRef, item: NDArray[Any], period: int) -> Template | Operation:
+        """Likewise. A template gets each call's item, which repeats itself every `period` bytes."""
 
     @abstractmethod
-    def make_ready(self, operation: Operation) -> bool:
-        """Say whether it can be part of a stretch, and if so do what its first start would.
-
-        Its prerequisites have ended, and their failure is raised here.
-        """
-
-    @abstractmethod
-    def stretch(self, members: Sequence[Member], lane: DeviceLane) -> Stretch:
-        """Join operations that are ready. May block. `lane` is only for its settings."""
-
-    @abstractmethod
-    def marker(self) -> Operation: ...
-
-    @abstractmethod
-    def placeholder(self) -> Operation:
-        """For an exchange with nobody. Unlike a marker, it is no fence and cannot be cancelled."""
+    def device_graph(self, nodes: Sequence[GraphNode], executor: Executor) -> DeviceGraph:
+        """Join prepared work. May block. `executor` is only for its settings."""
 
     @abstractmethod
     def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Operation: ...
-
-    @abstractmethod
-    def launch(
-        self,
-        kernel: Any,
-        extent: Any,
-        args: tuple[Any, ...],
-        block: Any,
-        grain: int | None,
-        shared_bytes: int,
-        lane: DeviceLane,
-    ) -> Operation:
-        """Run `kernel` over `extent`. The arguments are the user's, unchecked.
-
-        Mistakes that show now are raised now. The compile starts now, as a `Preparation`, and its
-        failure is the task's own. `lane` is only for its settings, such as the thread count.
-        """
-
-    def express(self, kernel: Any, extent: Any, *rest: Any) -> MaybeExpress:
-        """For `_native.launch`, when it meets a new kind of launch. Takes what `launch` does."""
-        launch = cast(KnowsExpress, self.launch(kernel, extent, *rest))
-        return launch.express(counts_itself=type(extent) is int)
-
-    @abstractmethod
-    def reduce(
-        self,
-        kernel: Kernel,
-        extent: Any,
-        args: tuple[Any, ...],
-        op: Op | tuple[Op, ...],
-        out: Any,
-        block: Any,
-        grain: int | None,
-        lane: DeviceLane,
-        partial: bool = False,
-    ) -> Operation:
-        """As `launch`, and combine what the kernel returns; the result is that, or `out`.
-
-        With `partial` (and no `out`) the result is a tuple with a host array for each value, to be
-        combined across ranks: 0-d, or the limbs of an exact sum. The operation's `reduction`
-        then says whether the kernel returned a tuple.
-        """
-
-    @abstractmethod
-    def compile(
-        self, kernel: Any, args: tuple[Any, ...], lane: DeviceLane, extent: Any, op: Any, out: Any
-    ) -> Operation:
-        """Compile `kernel` for arguments like these, and run nothing."""
 
 
 class Device:

@@ -13,7 +13,8 @@ Dim3: TypeAlias = tuple[int, int, int]
 
 _DEFAULT_BLOCK = 256
 _MAX_THREADS_BY_AXIS = (1024, 1024, 64)
-_MAX_BLOCKS_BY_AXIS = (2**31 - 1, 65535, 65535)
+MAX_BLOCKS = 2**31 - 1
+_MAX_BLOCKS_BY_AXIS = (MAX_BLOCKS, 65535, 65535)
 
 
 @dataclass(frozen=True, init=False)

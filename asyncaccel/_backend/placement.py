@@ -44,13 +44,12 @@ def process_rank() -> int:
     return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
 
 
-def default_threads() -> int:
+def default_threads(where: Placement) -> int:
     """This rank's share of the cores that the process may use."""
     if setting := os.environ.get("ASYNCACCEL_THREADS"):
         if not setting.isdigit() or int(setting) < 1:
             raise ValueError(f"ASYNCACCEL_THREADS is {setting!r}; set it to a count of 1 or more")
         return int(setting)
-    where = placement()
     own = shared = os.sched_getaffinity(0)
     if where.node_size > where.ranks_per_process:
         # The launcher's mask has the cores of all ranks, even if it bound each to a part of them.

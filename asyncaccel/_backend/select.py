@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
+from typing import Any
 
+from .._array import Array, register_platform
+from .._array.platforms import is_on_host
+from .._errors import DeviceError
 from .._task import process
-from .._task.errors import DeviceError
 from .cpu.backend import CpuBackend
 from .device import Backend, Device
 from .placement import placement
+
+_DLPACK_CUDA_DEVICES = (2, 13)  # plain and managed
 
 _lock = threading.Lock()
 _cpu = CpuBackend()
@@ -75,8 +81,22 @@ def device_of_stream(stream: object) -> Device:
     gpus = cuda_backends()
     from .cuda import foreign
 
-    index = foreign.device_of_stream(stream)
-    return device("cuda") if index is None else gpus[index].device
+    gpu = foreign.gpu_of_stream(stream)
+    return device("cuda") if gpu is None else gpus[gpu.index].device
+
+
+def _adopt_cuda_array(value: Any) -> Array | None:
+    # Asking a CuPy array where it is would open a context on the first GPU.
+    if not isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        if is_on_host(value):
+            return None
+        kind = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else None
+        if kind not in _DLPACK_CUDA_DEVICES and not hasattr(value, "__cuda_array_interface__"):
+            return None
+    cuda_backends()  # says why, if CUDA cannot work
+    from .cuda.foreign import device_array
+
+    return device_array(value)
 
 
 def _forget_cuda() -> None:
@@ -87,3 +107,4 @@ def _forget_cuda() -> None:
 
 
 process.after_fork.append(_forget_cuda)
+register_platform(_adopt_cuda_array)

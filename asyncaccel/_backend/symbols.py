@@ -6,9 +6,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from .._array import Array
+from .._native import checked_dtype
 from . import select
-from .arrays import Array
-from .checks import Shape, checked_dtype, checked_shape
+from .checks import Shape, checked_shape
 from .device import Device
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dis
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from .._array import arrays_in
+from .._errors import CompileError
 from .._kernel import SUM, Kernel
 from .._kernel.spec import Ops
-from .._task import Procedure, Steps, Task, arrays_in
-from .._task.errors import CompileError
-from .kernel_work import KernelWork, check_kernel
+from .._task import Operation, Procedure, Steps, Task
 
 
 class WarmUp(Procedure):
@@ -22,20 +23,19 @@ class WarmUp(Procedure):
 
     def __init__(
         self,
-        make: Callable[[Any, Ops | None, Any], KernelWork],
+        launch: Callable[..., Operation],
         kernel: Kernel,
         args: tuple[Any, ...],
         extent: Any,
         op: Ops | None,
         out: Any,
     ) -> None:
-        check_kernel(kernel)
         if op is None and (out is not None or _returns_a_value(kernel)):
             op = SUM
         self._name = kernel.name
         first, *self._other_extents = _likely_extents(args) if extent is None else [extent]
-        self._first = make(first, op, out)
-        self._make = lambda extent: make(extent, op, out)
+        self._make = partial(launch, args=args, ops=op, out=out)
+        self._first = self._make(first)
 
     @property
     def label(self) -> str:
@@ -47,7 +47,7 @@ class WarmUp(Procedure):
             for prerequisite in work.prerequisites:  # noqa: UP028  # A tuple cannot be sent to.
                 yield prerequisite
             try:
-                work.ready_code()
+                work.as_work()
             except CompileError as failure:
                 failures.append(failure)
             else:
@@ -55,7 +55,7 @@ class WarmUp(Procedure):
         # The wrong kind of index fails at its first use, so the right kind gets furthest.
         raise max(failures, key=lambda failure: vars(failure).get("kernel_line", 0))
 
-    def _attempts(self) -> Iterator[KernelWork]:
+    def _attempts(self) -> Iterator[Operation]:
         yield self._first
         yield from map(self._make, self._other_extents)
 

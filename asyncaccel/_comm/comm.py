@@ -9,9 +9,9 @@ from typing import Any, NoReturn, Self, Unpack
 
 from .._backend import Device
 from .._backend.placement import placement
+from .._errors import Error
 from .._kernel import Op
 from .._task import Operation, Task, graph
-from .._task.errors import Error
 from .._task.loops import attach_running_loop
 from . import library
 from .collectives.launch_reduce import ReduceAcross

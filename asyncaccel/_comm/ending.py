@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from .._errors import CommError
 from .._task import Signal, Task, graph
-from .._task.errors import CommError
 from .._task.failure import Report, log
-from .._task.progress import progress
+from .._task.graph import progress
 from .._task.threads import host_threads
 from .endpoint import Endpoint, RankState
 from .library import mpi
@@ -117,9 +117,9 @@ class Ending:
         return False
 
     def _may_yet_move(self) -> bool:
-        operations = (task._operation for task in self._unfinished())
+        operations = (graph.info(task).operation for task in self._unfinished())
         may_time_out = any(isinstance(op, Receive) and op.timeout is not None for op in operations)
-        return may_time_out or bool(wrapped_requests.unfinished) or self._has_local_work()
+        return may_time_out or bool(wrapped_requests.pending) or self._has_local_work()
 
     def _tasks(self) -> Iterator[Task[Any]]:
         for group in graph.busy:
@@ -127,7 +127,7 @@ class Ending:
                 yield from group.unfinished
 
     def _unfinished(self) -> list[Task[Any]]:
-        return [task for task in self._tasks() if not task._group.internal]
+        return [task for task in self._tasks() if not graph.info(task).group.internal]
 
     def _has_local_work(self) -> bool:
         if not self._unfinished():
@@ -157,21 +157,21 @@ def _raise_unseen(rank_state: RankState) -> None:
     """Raise a failure that is surely this rank's, while the other ranks may still see theirs."""
     for each in rank_state.open:
         each.group.raise_first()
-        failure = each.culprit and each.culprit._failure
+        failure = each.culprit and graph.info(each.culprit).failure
         if failure and not failure.seen:
             failure.see()
             raise failure.error
 
 
 def _is_running(task: Task[Any]) -> bool:
-    operation = task._operation
-    if task._state == graph.STARTED:
+    operation = graph.info(task).operation
+    if graph.info(task).state == graph.State.STARTED:
         return not operation.external and not isinstance(operation, Signal)
-    return task._state == graph.ISSUED
+    return graph.info(task).state == graph.State.ISSUED
 
 
 def _listed(tasks: list[Task[Any]]) -> str:
     task = tasks[0]
-    reason = task._operation.waits_for(task)
+    reason = graph.info(task).operation.waits_for(task)
     others = f", and {len(tasks) - 1} more" if len(tasks) > 1 else ""
-    return f"{task._describe()}{f' [{reason}]' if reason else ''}{others}"
+    return f"{graph.describe(task)}{f' [{reason}]' if reason else ''}{others}"

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._backend import Array, Device, device
+from .._array import Array
+from .._backend import Device, device
 from .._backend.placement import Placement, assigned
+from .._errors import ClosedError, CommError
 from .._task import (
     Group,
     Operation,
     Task,
     drain,
     graph,
-    process,
 )
-from .._task.errors import ClosedError, CommError
 from .._task.internal import defer
 from .options import Options, submit
 from .reservation import ReservedRange
@@ -64,17 +64,17 @@ class Endpoint:
         self.culprit: Task[Any] | None = None
         self._how_it_broke: tuple[str, BaseException | None] = ("", None)
         self.closing: Task[None] | None = None
-        self.generation = process.generation
+        self.generation = graph.generation()
 
     def submit(self, operation: Operation, arrays: Sequence[Array], options: Options) -> Task[Any]:
         """Submit an operation that touches `arrays`, as `options` say."""
-        if self.culprit or self.closing or self.generation != process.generation:
+        if self.culprit or self.closing or self.generation != graph.generation():
             self.check_usable()
         return submit(self.group, operation, arrays, **options)
 
     def check_usable(self) -> None:
-        if self.generation != process.generation:
-            raise process.inherited("this Comm")
+        if self.generation != graph.generation():
+            raise graph.inherited("this Comm")
         if self.closing is not None:
             raise ClosedError(f"the Comm is closed on rank {self.rank}; use another, or a dup()")
         if self.culprit is not None:
@@ -95,7 +95,7 @@ class Endpoint:
     def break_off(self, culprit: Task[Any], fate: str, cause: BaseException | None) -> None:
         """Refuse all further operations, and fail the pending ones that no peer has noticed."""
         if self.culprit is None:
-            self.culprit, self._how_it_broke = culprit, (f"{culprit._describe()} {fate}", cause)
+            self.culprit, self._how_it_broke = culprit, (f"{graph.describe(culprit)} {fate}", cause)
             self.rank_state.has_broken = True
             defer(self._fail_pending)
 
@@ -115,13 +115,13 @@ class Endpoint:
 
     def close(self, *, report: bool = True) -> Task[None]:
         """Refuse new operations, and free what MPI holds once the pending ones have ended."""
-        if self.generation != process.generation:
+        if self.generation != graph.generation():
             self.check_usable()
         with graph.lock:
             if self.closing is None:
                 if self.culprit is not None:
                     self.abandon("its broken Comm was closed")
-                closing: Task[None] = Task(_Leave(self), self.group, essential=True)
+                closing: Task[None] = graph.new_task(_Leave(self), self.group, essential=True)
                 graph.submit(closing, (), tuple(self.tickets))
                 self.closing = closing
         return drain(self.group, name="close", report=report)
@@ -129,7 +129,7 @@ class Endpoint:
 
 class _Leave(Operation):
     label = "close"
-    tolerant = True
+    runs_after_failure = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint

@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from .._array import array_ref
+from .._errors import CommError
 from .._task import graph
-from .._task.errors import CommError
 
 #: The largest count that an MPI before version 4 takes.
 MAX_COUNT = 2**31 - 1
@@ -144,7 +145,7 @@ def memory_of(array: Any) -> Any:
     """A C-contiguous array as mpi4py should get it, which then asks CuPy nothing about streams."""
     if isinstance(array, np.ndarray):
         return array
-    return mpi().buffer.fromaddress(array.data.ptr, array.nbytes)
+    return mpi().buffer.fromaddress(array_ref(array).pointer, array.nbytes)
 
 
 def byte_range_type(offset: int, size: int) -> Any:

@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._backend import Array
-from .._task import Operation, Steps, Task, graph
-from .._task.stand_in import stand_in
+from .._array import Array
+from .._task import Operation, Steps, Task, Withdrawal, graph
+from .._task.progress_thread import progress_thread
 from . import staging
 from .endpoint import Endpoint
 from .operation import Communication
@@ -65,8 +65,10 @@ class _Message(Communication):
         transfer.skip_turn(self.array)
         return Posted(transfer, request)
 
-    def recall(self, task: Task[Any]) -> bool:
-        return any(transfer.try_withdraw() for transfer in self._transfers(task))
+    def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
+        if any(transfer.try_withdraw() for transfer in self._transfers(task)):
+            return Withdrawal.WHOLLY
+        return super().withdraw(task, reason, abandon)
 
     def _transfers(self, task: Task[Any]) -> Sequence[Transfer]:
         return self.endpoint.tickets.get(task, ())  # type: ignore[return-value]
@@ -109,9 +111,9 @@ class Receive(_Message):
         return (Transfer(self.endpoint.route.receives, task, self.peer, self.tag),)
 
     def bytes_moved(self, task: Task[Any]) -> int:
-        return 0 if self.array is None else int(task._value.count * self.array.itemsize)
+        return 0 if self.array is None else int(graph.info(task).value.count * self.array.itemsize)
 
-    def unwanted(self, task: Task[Any]) -> None:
+    def lost_last_waiter(self, task: Task[Any]) -> None:
         _withdraw_unwanted(task)
 
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
@@ -163,11 +165,13 @@ class SendReceive(Communication):
         yield from outgoing.outcome()
         return (yield from _finish_receiving(incoming, target))
 
-    def recall(self, task: Task[Any]) -> bool:
+    def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
         tickets = self.endpoint.tickets.get(task, ())
-        return self._send is None and any(ticket.try_withdraw() for ticket in tickets)
+        if self._send is None and any(ticket.try_withdraw() for ticket in tickets):
+            return Withdrawal.WHOLLY
+        return super().withdraw(task, reason, abandon)
 
-    def unwanted(self, task: Task[Any]) -> None:
+    def lost_last_waiter(self, task: Task[Any]) -> None:
         """Withdraw the receive. The peer counts on the send, which goes on as a task of its own."""
         if self._receive is None:
             return
@@ -177,7 +181,8 @@ class SendReceive(Communication):
                 return
             self.endpoint.tickets[task] = (incoming,)
             rest = _RemainingSend(self._send, outgoing)
-            graph.bequeath(task, Task(rest, task._group, task._lane))
+            facts = graph.info(task)
+            graph.replace_with(task, graph.new_task(rest, facts.group, facts.executor))
         _withdraw_unwanted(task)
 
 
@@ -201,7 +206,7 @@ class _RemainingSend(Communication):
 
 
 def _withdraw_unwanted(task: Task[Any]) -> None:
-    graph.withdraw([task], f"{task._describe()} was withdrawn, as its await was cancelled")
+    graph.withdraw([task], f"{graph.describe(task)} was withdrawn, as its await was cancelled")
 
 
 def _begin_receiving(transfer: Transfer, array: Array | None, timeout: float | None) -> None:
@@ -225,13 +230,13 @@ def _limit_wait(transfer: Transfer, timeout: float) -> None:
     deadline = monotonic() + timeout
 
     def check() -> None:
-        if transfer.ended or transfer.owner._resolved:
-            del stand_in.checks[check]
+        if transfer.ended or graph.info(transfer.owner).is_resolved:
+            del progress_thread.checks[check]
         elif monotonic() >= deadline:
             message = f"no message for {transfer.describe()} came within {timeout} s"
             transfer.withdraw_with_error(TimeoutError(message))
 
-    stand_in.checks[check] = None
+    progress_thread.checks[check] = None
 
 
 def pickled(obj: object) -> Array:

@@ -6,8 +6,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from .._errors import DependencyError
 from .._task import Procedure, Steps, Task, graph
-from .._task.errors import DependencyError
 from .endpoint import Endpoint
 from .ticket import OrderTicket
 
@@ -53,10 +53,11 @@ class Communication(Procedure):
         endpoint.retire(task)
         return result
 
-    def dropped(self, task: Task[Any]) -> None:
+    def ended_early(self, task: Task[Any]) -> None:
         if any(ticket.peer_depends_on_it for ticket in self.endpoint.tickets.get(task, ())):
-            fate = "was skipped" if isinstance(task._value, DependencyError) else "was withdrawn"
-            self.endpoint.break_off(task, fate, task._failure.error if task._failure else None)
+            facts = graph.info(task)
+            fate = "was skipped" if isinstance(facts.value, DependencyError) else "was withdrawn"
+            self.endpoint.break_off(task, fate, facts.failure.error if facts.failure else None)
         self._release_tickets(task)
 
     def _release_tickets(self, task: Task[Any]) -> None:
@@ -66,11 +67,12 @@ class Communication(Procedure):
 
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
         """The order on a communicator has no edges in the graph, so this follows it."""
-        earlier = None if task._state == graph.HELD else self._first_obstacle(task)
+        earlier = None if graph.info(task).state == graph.State.HELD else self._first_obstacle(task)
         for needed in graph.ancestors(earlier) if earlier else ():
-            is_local = not needed._resolved and not isinstance(needed._operation, Communication)
-            if is_local and (why := needed._operation.needs_this_thread(needed, forever)):
-                return f"whose turn on its Comm comes after {needed._describe()}, {why}"
+            facts = graph.info(needed)
+            is_local = not facts.is_resolved and not isinstance(facts.operation, Communication)
+            if is_local and (why := facts.operation.needs_this_thread(needed, forever)):
+                return f"whose turn on its Comm comes after {graph.describe(needed)}, {why}"
         return None
 
     def _first_obstacle(self, task: Task[Any]) -> Task[Any] | None:

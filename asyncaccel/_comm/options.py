@@ -7,10 +7,10 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from .._backend import Array
-from .._queue import BaseQueue, Scheduler
+from .._array import Array, array_ref
+from .._queue import BaseQueue
 from .._task import After, Group, Operation, Task, dependencies, graph
-from .staging import gpu_of, side_lane
+from .staging import gpu_of, side_executor
 
 
 class Options(TypedDict, total=False):
@@ -47,29 +47,25 @@ def submit(
         if array is not None and not isinstance(array, np.ndarray):
             gpu = gpu_of(array)
             _check_device_array(array, queue, after)
-    if priority != 0:
-        if not isinstance(queue, Scheduler):
-            raise TypeError(
-                f"priority={priority!r} needs a Scheduler as queue=; a Queue has one priority "
-                "for all its work, which is given when it is opened"
-            )
-        return queue._at(priority, Scheduler._submit, operation, after, name, timed, keep, detached)
     if queue is not None:
         if not isinstance(queue, BaseQueue):
             raise TypeError(f"queue= takes an asyncaccel queue, not {type(queue).__name__}")
-        return queue._submit(operation, after, name, timed, keep, detached)
-    earlier, lane = () if after is None else dependencies(after), None
+        return queue._submit(operation, after, name, timed, keep, priority, detached)
+    if priority != 0:
+        raise TypeError(f"priority={priority!r} needs a Scheduler as queue=")
+    earlier, executor = dependencies(after), None
     if gpu is not None:
-        foreign, keep = gpu.caller_work(None, keep)
-        earlier, lane = (*earlier, *foreign), side_lane(gpu)
-    task: Task[Any] = Task(operation, group, lane, name, timed, keep)
+        executor = side_executor(gpu)
+        foreign, keep = executor.caller_work(operation, keep)
+        earlier += foreign
+    task: Task[Any] = graph.new_task(operation, group, executor, name, timed, keep)
     with graph.lock:
         graph.submit(task, (), earlier)
     return task
 
 
 def _check_device_array(array: Array, queue: object, after: After) -> None:
-    where = f"an array of shape {array.shape} is on cuda:{array.data.device_id}"
+    where = f"an array of shape {array.shape} is on {array_ref(array).device.device}"
     if queue is None and after is None:
         raise ValueError(
             f"{where}, and nothing says when it is ready; pass the queue= that works on it, "

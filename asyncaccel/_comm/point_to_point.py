@@ -6,10 +6,9 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from .._backend import Array, as_array, is_array
+from .._array import Array, Declared, as_array, is_array
 from .._backend.checks import checked_int, writable
 from .._task import Task
-from .._task.declared import Declared
 from .endpoint import Endpoint
 from .messages import (
     NOTHING_RECEIVED,

@@ -9,9 +9,11 @@ from time import monotonic
 from typing import Any, Protocol
 
 from .. import _native
+from .._errors import CommError, TaskCancelled
+from .._native import start_polling, stop_polling
 from .._task import Steps, Task, graph, process, signal
-from .._task.errors import CommError, TaskCancelled
-from .._task.progress import progress, rest, start_polling, stop_polling
+from .._task.graph import progress
+from .._task.waiting import rest
 from .library import mpi
 
 #: How long the end of MPI, or of the interpreter, waits for sends and collectives.
@@ -175,7 +177,7 @@ class Poller:
             MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=self._finalise), True)
 
     def _finalise(self, *attribute: object) -> None:
-        if graph.closed:
+        if graph.is_closed():
             return
         self._finish_pending_sends()
         with graph.lock:
@@ -199,12 +201,12 @@ class Poller:
         """Give unfinished sends and collectives a moment to end. Call it without the lock."""
         deadline = monotonic() + _GRACE_SECONDS
         while monotonic() < deadline:
-            rings = _native.rings()
+            notifications = _native.notifications()
             progress()
             with graph.lock:
                 if all(owner.is_withdrawable for owner in self._owners):
                     return
-            rest(rings, _GRACE_SECONDS / 100)
+            rest(notifications, _GRACE_SECONDS / 100)
 
     def _cancel_receives(self) -> list[Owner]:
         """Forget the receives that MPI gives back, and give their owners, who have not heard."""

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
-from .._task import Group, Operation, Task, graph, process
+from .._task import Group, Operation, Task, graph
 from .library import mpi, started_mpi
 from .options import Options, submit
 from .poller import as_comm_error, poller
 
 wrapped_requests = Group("no queue")
-process.after_fork.append(wrapped_requests.unfinished.clear)
 
 
 class _Request(Operation):
@@ -42,7 +41,7 @@ class _Request(Operation):
         if self._outcome is not None:
             self._end(*self._outcome)
 
-    def dropped(self, task: Task[Any]) -> None:
+    def ended_early(self, task: Task[Any]) -> None:
         self._task = None
 
     def probe(self) -> bool:

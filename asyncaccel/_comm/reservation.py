@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._task.operation import Reservation
+from .._task.protocols import Reservation
 
 if TYPE_CHECKING:
     from .endpoint import Endpoint

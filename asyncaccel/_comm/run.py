@@ -17,7 +17,7 @@ from .._backend.placement import Placement, assigned
 from .._task import graph
 from .._task.failure import Report, add_note, watch_failures
 from .._task.loops import attach_running_loop, running_loop
-from .._task.operation import current_rank
+from .._task.protocols import current_rank
 from . import library
 from .collectives.local_ranks import LocalRanks
 from .collectives.mpi_collectives import MpiCollectives

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .._backend import Array
+from .._array import Array
 from .._kernel import Op
 from .._native import finished, plain_bytes, retry
-from .._task import Task, graph, process
+from .._task import Task, graph
 from .collectives.base import as_scalar
 from .collectives.reductions import AllReduce
 from .library import mpi
@@ -125,10 +125,10 @@ class Shortcut:
         endpoint = self._endpoint
         return (
             0 < plain_bytes(array) <= INLINE_BYTES
-            and endpoint.generation == process.generation
+            and endpoint.generation == graph.generation()
             and not (endpoint.culprit or endpoint.closing or poller.is_finalising)
-            # While `on_busy` is set, the lock may not be keeping signals out.
-            and not (graph.observers or graph.on_busy or graph.closed)
+            # While the progress thread is parked, the lock may not be keeping signals out.
+            and not (graph.observers or graph.is_parked() or graph.is_closed())
         )
 
     def _succeeds(self, request: Any, least_seconds: float = 0.0) -> bool:
@@ -152,7 +152,7 @@ class Shortcut:
         self, operation: Send | Receive | AllReduce, request: Any, *buffers: Array
     ) -> Task[Any]:
         error, self._error = self._error, None
-        task: Task[Any] = Task(operation, self._endpoint.group)
+        task: Task[Any] = graph.new_task(operation, self._endpoint.group)
         graph.submit_started(task)
         owner = operation.adopt(task, request, *buffers)
         if request and error is None:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from math import prod
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._backend import Array, Backend, DeviceLane, device
-from .._backend.layout import View
-from .._backend.select import cuda_backends
-from .._task import HostCall, Steps, process, step
+from .._array import Array, View, array_ref
+from .._backend import Backend, device
+from .._task import Executor, HostCall, Steps, process, step
 
 T = TypeVar("T")
 
@@ -20,22 +19,22 @@ BYTE = np.dtype(np.uint8)
 #: Host work on up to this many bytes takes less time than handing it to another thread.
 INLINE_BYTES = 1 << 18
 
-_side_lanes: dict[Backend, DeviceLane] = {}
-process.after_fork.append(_side_lanes.clear)
+_side_executors: dict[Backend, Executor] = {}
+process.after_fork.append(_side_executors.clear)
 
 
-def side_lane(backend: Backend) -> DeviceLane:
-    """An urgent lane for packing and staging, so that these overtake a queue's long kernels.
+def side_executor(backend: Backend) -> Executor:
+    """An urgent executor for packing and staging, so that these overtake a queue's long kernels.
 
     All communicators share it, which is safe because nothing on it ever waits for a peer.
     """
-    lane = _side_lanes.get(backend)
-    return lane or _side_lanes.setdefault(backend, backend.open_lane(-1))
+    executor = _side_executors.get(backend)
+    return executor or _side_executors.setdefault(backend, backend.open_executor(-1))
 
 
 def gpu_of(array: Array) -> Backend | None:
     """The GPU that holds `array`; None for a host array."""
-    return None if isinstance(array, np.ndarray) else cuda_backends()[array.data.device_id]
+    return None if isinstance(array, np.ndarray) else cast(Backend, array_ref(array).device)
 
 
 def buffer(
@@ -49,9 +48,9 @@ def buffer(
 
 def as_bytes(array: Array) -> Array:
     """The memory of a C-contiguous array, as a flat array of bytes."""
-    if isinstance(array, np.ndarray):
-        return np.ndarray((array.nbytes,), BYTE, array) if array.size else np.empty(0, BYTE)
-    return type(array)((array.nbytes,), BYTE, array.data)
+    if (gpu := gpu_of(array)) is not None:
+        return gpu.view(array, (array.nbytes,), BYTE, (1,))
+    return np.ndarray((array.nbytes,), BYTE, array) if array.size else np.empty(0, BYTE)
 
 
 def may_overlap(first: Array, second: Array) -> bool:
@@ -69,7 +68,7 @@ def copy(dst: Array, src: Array) -> Steps[None]:
         dst[...] = src
     else:
         backend = gpu or device("cpu")._backend
-        yield step(backend.copy(dst, src), side_lane(backend))
+        yield step(backend.copy(dst, src), side_executor(backend))
 
 
 def is_passable(array: Array, takes_device: bool) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from .._errors import CommError
 from .._task import Steps, Task, graph, signal
-from .._task.errors import CommError
 
 if TYPE_CHECKING:
     from .endpoint import Endpoint

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from .._comm import library
-from .._task.errors import CommError
+from .._errors import CommError
 
 _TIMEOUT_SECONDS = 60
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from itertools import islice
+from bisect import bisect_right
+from itertools import chain, islice
+from math import inf
 from time import monotonic
 from typing import Any
 
 from .._task import Group, HostCall, Task, graph
-from .._task.progress import progress
+from .._task.graph import progress
 
 _MAX_LINES_OF_A_GROUP = 30
 _MAX_BLOCKERS = 3
 _AGE_RESOLUTION_SECONDS = 0.1
+_MAX_MARKS = 1024
 
 
 class Pending(list[Task[Any]]):
@@ -21,7 +24,7 @@ class Pending(list[Task[Any]]):
         super().__init__()
         lines: list[str] = []
         for group in groups:
-            tasks = [task for task in group.unfinished if not task._resolved]
+            tasks = [task for task in group.unfinished if not graph.info(task).is_resolved]
             if tasks:
                 self.extend(tasks)
                 rank = "" if group.rank is None else f"rank {group.rank}, "
@@ -48,50 +51,53 @@ def unfinished() -> Pending:
     return Pending([group for group in graph.busy if not group.internal])
 
 
-class AgeKeeper:
-    """A check for the stand-in thread that dates tasks, so that submitting need not."""
+#: At some times, how many tasks had been submitted. That dates tasks at no cost to submitting.
+_marks: list[tuple[int, float]] = []
 
-    def __init__(self) -> None:
-        self._due = 0.0
 
-    def __call__(self) -> None:
-        now = monotonic()
-        if now < self._due:
-            return
-        self._due = now + _AGE_RESOLUTION_SECONDS
-        for group in graph.busy:
-            for task in reversed(group.unfinished):
-                if hasattr(task, "_noticed"):
-                    break
-                task._noticed = now
+def note_ages() -> None:
+    """A check for the progress thread."""
+    now, count = monotonic(), graph.submissions()
+    if not _marks or (count > _marks[-1][0] and now > _marks[-1][1] + _AGE_RESOLUTION_SECONDS):
+        _marks.append((count, now))
+        if len(_marks) > _MAX_MARKS:
+            del _marks[1 : _MAX_MARKS // 2 : 2]  # old tasks' ages get coarser
+
+
+def _age(task: Task[Any]) -> float:
+    later = bisect_right(_marks, (graph.info(task).serial, inf))
+    return monotonic() - _marks[later][1] if later < len(_marks) else 0.0
+
+
+def _has_not_begun(task: Task[Any]) -> bool:
+    return graph.info(task).state in (graph.State.HELD, graph.State.ISSUED)
 
 
 def _lines(tasks: list[Task[Any]]) -> list[str]:
     """In a long backlog, the tasks that have started come first: they hold up the others."""
     shown = tasks
     if len(tasks) > _MAX_LINES_OF_A_GROUP:
-        shown = sorted(tasks, key=lambda task: task._state in (graph.HELD, graph.ISSUED))
-        shown = shown[:_MAX_LINES_OF_A_GROUP]
-    now = monotonic()
-    lines = [
-        f"  {task.name}: {_reason(task)}, {now - getattr(task, '_noticed', now):.1f} s "
-        f"(submitted at {task._origin()})"
-        for task in shown
-    ]
+        shown = sorted(tasks, key=_has_not_begun)[:_MAX_LINES_OF_A_GROUP]
+    lines = []
+    for task in shown:
+        origin = graph.info(task).origin
+        where = origin and graph.source_line(*origin)
+        lines.append(f"  {task.name}: {_reason(task)}, {_age(task):.1f} s (submitted at {where})")
     if len(shown) < len(tasks):
         lines.append(f"  and {len(tasks) - len(shown)} more")
     return lines
 
 
 def _reason(task: Task[Any]) -> str:
-    operation = task._operation
-    own = (operation.waits_for(task) or "").removeprefix(f"{task.name} ")
-    blockers = (
-        earlier
-        for position, earlier in enumerate(task._predecessors)
-        if earlier._state != graph.SETTLED and (position < task._ordered or not earlier._resolved)
+    facts = graph.info(task)
+    own = (facts.operation.waits_for(task) or "").removeprefix(f"{task.name} ")
+    if facts.waits_for_room:
+        return "waits for room on its device"
+    blockers = chain(
+        (earlier for earlier in facts.ordered_after if not graph.is_settled(earlier)),
+        (earlier for earlier in facts.dependencies if not graph.info(earlier).is_resolved),
     )
-    if task._state in (graph.HELD, graph.ISSUED):
+    if _has_not_begun(task):
         named = [_blocker(task, earlier) for earlier in islice(blockers, _MAX_BLOCKERS + 1)]
         if named:
             listed = ", ".join(dict.fromkeys(named[:_MAX_BLOCKERS]))
@@ -99,18 +105,17 @@ def _reason(task: Task[Any]) -> str:
             return f"{f'{own}, not started: ' if own else ''}waits for {listed}{more}"
     if own:
         return own
-    if task._job is not None:
-        return f"running on {task._lane.device}"
-    return "running on the host" if isinstance(operation, HostCall) else "in progress"
+    if facts.is_on_device and facts.executor:
+        return f"running on {facts.executor.device}"
+    return "running on the host" if isinstance(facts.operation, HostCall) else "in progress"
 
 
 def _blocker(task: Task[Any], earlier: Task[Any]) -> str:
-    if earlier._group is task._group:
+    facts, other = graph.info(task), graph.info(earlier)
+    if other.group is facts.group:
         return repr(earlier.name)
-    if not earlier._group.internal:
-        return f"{earlier.name!r} on {earlier._group.description}"
-    if earlier in task._operation.prerequisites:
+    if not other.group.internal:
+        return f"{earlier.name!r} on {other.group.description}"
+    if earlier in facts.operation.prerequisites:
         return "its code to be compiled"
-    if earlier._lane is None:
-        return "room on its stream"
-    return f"earlier work on {earlier._lane.device}"
+    return f"earlier work on {other.executor.device}" if other.executor else "earlier work"

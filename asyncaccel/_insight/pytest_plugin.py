@@ -14,11 +14,12 @@ import pytest
 from .._backend import Device, devices
 from .._backend import device as find_device
 from .._comm import Comm, run
+from .._errors import DeviceError, Error
 from .._queue import Queue
-from .._task import Task, graph
-from .._task.errors import DeviceError, Error
+from .._task import Task, graph, process
 from .._task.failure import Report, add_note, watch_failures
-from .._task.progress import block_on, progress
+from .._task.graph import progress
+from .._task.waiting import block_on
 from .pending import pending
 from .watchdog import Watchdog
 
@@ -103,6 +104,7 @@ def queue(request: pytest.FixtureRequest, device: Device) -> Iterator[Queue]:
         if not queue.idle or _raised in request.node.stash:
             with suppress(TimeoutError, Error):
                 block_on(queue._unwind(Error()), _GRACE_SECONDS)
+            process.stuck += queue._group.unfinished
 
 
 def _close(queue: Queue, seconds: float) -> None:

@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from .._queue.regions import Layout, Region, owner_of, region_of
-from .._task import Task
-from .._task.task import source_line
+from .._array import region_of
+from .._array.regions import Layout, Region, owner_of
+from .._task import Task, graph
 
 _serials = itertools.count()
 #: For more tasks than this, one walk over all predecessors is cheaper than a search for each.
@@ -53,8 +53,7 @@ class _Chain:
 class Node:
     __slots__ = (
         "_chain",
-        "_code",
-        "_offset",
+        "_origin",
         "earlier",
         "forgetters",
         "group",
@@ -69,8 +68,8 @@ class Node:
 
     def __init__(self, task: Task[Any], earlier: list[Node], uses: list[Use]) -> None:
         self.task = weakref.ref(task)
-        self.name, self.group = task.name, task._group.description
-        self._code, self._offset = task._code, task._offset
+        self.name, self.group = task.name, graph.info(task).group.description
+        self._origin = graph.info(task).origin
         self.serial = next(_serials)
         self.earlier, self.uses = earlier, uses
         self.has_ended = self.is_detached = self.is_retired = False
@@ -82,7 +81,7 @@ class Node:
 
     @property
     def origin(self) -> str:
-        return "an unknown line" if self._code is None else source_line(self._code, self._offset)
+        return "an unknown line" if self._origin is None else graph.source_line(*self._origin)
 
     def retire(self) -> None:
         """From now on it precedes everything."""

@@ -6,13 +6,13 @@ import ast
 import linecache
 from typing import Any
 
-from .._queue.regions import region_of
-from .._task import Task
+from .._array import region_of
+from .._task import Task, graph
 from .race_history import Node, Use
 
 
 def explain(earlier: Node, theirs: Use, later: Task[Any], ours: Use) -> str:
-    later_origin = later._origin() or "an unknown line"
+    later_origin = graph.source_line(*at) if (at := graph.info(later).origin) else "an unknown line"
     variable = _variable_assigned_at(earlier.origin)
     cure = f"after={variable}" if variable else f"after=<the Task of {earlier.name!r}>"
     detached = ", detached," if earlier.is_detached else ""
@@ -22,7 +22,7 @@ def explain(earlier: Node, theirs: Use, later: Task[Any], ours: Use) -> str:
             "and nothing orders them",
             f"  task {earlier.name!r}{detached} on {earlier.group} {_describe(theirs)}",
             *_place(earlier.origin),
-            f"  task {later.name!r} on {later._group.description} {_describe(ours)}",
+            f"  task {later.name!r} on {graph.info(later).group.description} {_describe(ours)}",
             *_place(later_origin),
             f"Pass {cure} to the second, or await the first before submitting it. If a task uses "
             "less of an array than this says, pass a slice, or declare it with aa.read or aa.write",

@@ -11,14 +11,14 @@ from collections.abc import Generator, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from .._array.regions import Footprint
+from .._errors import RaceError
 from .._queue import BaseQueue, base
-from .._queue.conflicts import Conflicts, Footprint, footprint
-from .._queue.orders import Order
+from .._queue.ordering import Conflicts, Order, footprint
 from .._task import Group, Observer, Task, graph, process
 from .._task.blocks import with_block
 from .._task.callers import calling_task
 from .._task.environment import is_switched_on
-from .._task.errors import RaceError
 from .race_history import Node, Use, not_followed, uses_of
 from .race_report import explain
 
@@ -40,9 +40,12 @@ class RaceChecker(Observer):
         self._recordings: WeakKeyDictionary[Group, RaceChecker] = WeakKeyDictionary()
 
     def proposing(
-        self, task: Task[Any], queue: BaseQueue, detached: bool, after: tuple[Task[Any], ...]
+        self, task: Task[Any], queue: BaseQueue | None, detached: bool, after: tuple[Task[Any], ...]
     ) -> None:
-        books, operation = self._books_of(task._group), task._operation
+        if queue is None:
+            self._propose_alone(task, after)
+            return
+        books, operation = self._books_of(graph.info(task).group), graph.info(task).operation
         order = books.order = books.order or queue._new_order()
         reads, writes = operation.accesses()
         touched = footprint(reads, writes)
@@ -50,31 +53,27 @@ class RaceChecker(Observer):
         node = self._admit(task, earlier, uses_of(reads, writes), touched)
         node.is_detached = detached
         if not detached:
-            order.add(node, operation, touched, task._essential)
+            order.add(node, operation, touched, graph.info(task).is_essential)
             node.forgetters.append(order.forget)
 
     def recording(
         self, task: Task[Any], queue: BaseQueue, detached: bool, after: tuple[Task[Any], ...]
     ) -> None:
         # Recorded tasks can race with each other; with the rest, only their replays can.
-        if task._group not in self._recordings:
-            self._recordings[task._group] = RaceChecker()
-        self._recordings[task._group].proposing(task, queue, detached, after)
+        if graph.info(task).group not in self._recordings:
+            self._recordings[graph.info(task).group] = RaceChecker()
+        self._recordings[graph.info(task).group].proposing(task, queue, detached, after)
 
-    def submitting(
-        self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]
-    ) -> None:
-        if task._group.internal or task in self._nodes:
-            return  # a step acts for the task that it is part of
-        earlier = self._nodes_of((*order, *after))
+    def _propose_alone(self, task: Task[Any], after: tuple[Task[Any], ...]) -> None:
+        earlier = self._nodes_of(after)
         drained: list[_Books] = []
-        for joined in task._operation.joins():
+        for joined in graph.info(task).operation.joins():
             if isinstance(joined, Group):
                 drained.append(self._books_of(joined))
                 earlier += drained[-1].undrained
             else:
                 earlier += self._nodes_of((joined,))
-        reads, writes = task._operation.accesses()
+        reads, writes = graph.info(task).operation.accesses()
         node = self._admit(task, earlier, uses_of(reads, writes), footprint(reads, writes))
         for books in drained:
             books.undrained.clear()
@@ -116,8 +115,8 @@ class RaceChecker(Observer):
         node = self._nodes[task] = Node(task, earlier, uses)
         if touched and not is_nested:
             self._conflicts.add(node, touched)
-        if not task._operation.tolerant:
-            _list_in(self._books_of(task._group).undrained, node)
+        if not graph.info(task).operation.runs_after_failure:
+            _list_in(self._books_of(graph.info(task).group).undrained, node)
         return node
 
     def _check_unordered(self, rival: Node, task: Task[Any], uses: list[Use]) -> None:
@@ -162,7 +161,7 @@ def _set_reason(reason: object, holds: bool) -> None:
         _reasons.add(reason) if holds else _reasons.discard(reason)
         if _reasons and _checker is None:
             _checker = RaceChecker()
-            graph.observers.insert(0, _checker)  # so that no other hears of a refused task
+            graph.observers.append(_checker)
         elif _checker is not None and not _reasons:
             graph.observers.remove(_checker)
             _checker = None

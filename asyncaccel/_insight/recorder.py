@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from functools import cache
-from itertools import count
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
 
 from .._backend.placement import process_rank
+from .._errors import DependencyError, TaskCancelled
+from .._native import TaskInfo
 from .._task import Observer, Task, graph
-from .._task.errors import DependencyError, TaskCancelled
-from .._task.operation import current_rank
-from .._task.progress import progress
-from .._task.task import source_line
+from .._task.graph import progress
+from .._task.protocols import current_rank
 from .events import COMMUNICATION, TaskEvent, TaskStats
 from .totals import BusyTime, NameTotals
 
-_numbers = count()
+#: Drains follow each other, so the tasks that one stands for would add up without end.
+_MAX_JOINED = 1024
 
 
 class Summary(NamedTuple):
@@ -34,8 +34,6 @@ class Summary(NamedTuple):
 class Recorder(Observer):
     """Notes as little as it can while tasks run, and leaves the rest to whoever reads it."""
 
-    is_passive = True
-
     def __init__(self, max_events: int) -> None:
         #: Started inside a rank, it leaves out the other ranks of this process.
         self._rank = current_rank.get()
@@ -47,7 +45,7 @@ class Recorder(Observer):
         #: For each GPU, the least time between a task's end on its clock and the host's hearing of
         #: it. That is as near as we can know how far the two clocks are apart.
         self._lags: dict[Any, float] = {}
-        self._began = monotonic()
+        self._began, self._first_serial = monotonic(), graph.submissions()
         self._stopped: float | None = None
         with graph.lock:
             graph.observers.append(self)
@@ -65,32 +63,28 @@ class Recorder(Observer):
             if self in graph.observers:
                 graph.observers.remove(self)
 
-    def submitting(
+    def submitted(
         self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]
     ) -> None:
         if self._stopped is not None:
             return
-        rank = _rank_of_step(task) if task._group.internal else current_rank.get()
+        facts = graph.info(task)
+        rank = _rank_of_step(facts) if facts.group.internal else current_rank.get()
         if rank != self._rank and self._rank is not None:
             return
-        if task._operation.is_communication:
+        if facts.operation.is_communication:
             self._awaited[task] = order + after
-        task._timed = True
-        task._number = next(_numbers)
-        if after or len(order) > 1:
-            earlier = self._numbers(order + after)
-        else:
-            earlier = (getattr(order[0], "_number", -1),) if order else ()
-        self._open[task] = (monotonic(), rank, earlier)
+        graph.measure(task)
+        self._open[task] = (monotonic(), rank, self._serials(order + after))
 
-    def _numbers(self, tasks: tuple[Task[Any], ...]) -> tuple[int, ...]:
-        numbers: list[int] = []
+    def _serials(self, tasks: tuple[Task[Any], ...]) -> tuple[int, ...]:
+        serials: list[int] = []
         for task in tasks:
-            if _is_join(task) and task in self._open:
-                numbers += self._open[task][2]
+            if _is_join(facts := graph.info(task)) and task in self._open:
+                serials += self._open[task][2][:_MAX_JOINED]
             else:
-                numbers.append(getattr(task, "_number", -1))
-        return tuple(numbers)
+                serials.append(facts.serial)
+        return tuple(serials)
 
     def settling(self, task: Task[Any]) -> None:
         submission = self._open.pop(task, None)
@@ -100,47 +94,37 @@ class Recorder(Observer):
             self._stopped = monotonic()
             if not self._open:
                 graph.after_unlock(self.detach)  # the list of observers is being walked
-        times, job, operation = task._times, task._job, task._operation
+        facts = graph.info(task)
+        times, operation, executor = facts.times, facts.operation, facts.executor
         awaited = self._awaited.pop(task, ()) if self._awaited else ()
-        error = None if task._failure is None else type(task._value)
+        error = None if facts.failure is None else type(facts.value)
         if times is None or error is DependencyError or error is TaskCancelled:
             return  # it never ran
 
         device = None
-        if job is not None:
-            lane = task._lane
-            device = lane.device
+        if executor is not None and facts.is_on_device:
+            device = executor.device
             busy = self._busy[device]
             busy.spans.append(times)
             if len(busy.spans) > busy.limit + len(self._open):
                 busy.compact(self._horizon(device))
-            if lane.kind == "cuda" and error is None:
-                self._lags[device] = min(job.ended * 1e-9 - times[1], self._lags.get(device, inf))
-        elif _is_join(task):
+            if error is None and not executor.backend.is_host:  # it has a clock of its own
+                self._lags[device] = min(facts.noticed_end - times[1], self._lags.get(device, inf))
+        elif _is_join(facts):
             return
         elif awaited:
             times = self._without_waiting(times, awaited)
-        if task._code is None:
+        if (origin := facts.origin) is None:
             return  # a step that no line submitted counts only towards busy time
 
-        name = operation.label if task._name is None else task._name
+        name = task.name
         nbytes = 0 if error else operation.bytes_moved(task)
         seconds = times[1] - times[0]
         self._totals.add(name, 1, seconds, seconds, seconds, nbytes)
         place = device or (COMMUNICATION if operation.is_communication else "host")
+        queue = facts.group.description
         self._records.append(
-            (
-                name,
-                task._code,
-                task._offset,
-                task._group.description,
-                place,
-                times,
-                nbytes,
-                error,
-                task._number,
-                submission,
-            )
+            (name, origin, queue, place, times, nbytes, error, facts.serial, submission)
         )
 
     def _without_waiting(
@@ -148,16 +132,20 @@ class Recorder(Observer):
     ) -> tuple[float, float]:
         """An exchange is started once a GPU has the work before it, and then waits for that."""
         started, ended = times
-        for earlier in awaited:
-            if earlier._times and earlier._state == graph.SETTLED:
-                lag = self._lags.get(getattr(earlier._lane, "device", None), 0.0)
-                started = max(started, earlier._times[1] + lag)
+        for earlier in map(graph.info, awaited):
+            if earlier.times and earlier.state == graph.State.SETTLED:
+                lag = self._lags.get(earlier.executor and earlier.executor.device, 0.0)
+                started = max(started, earlier.times[1] + lag)
         return min(started, ended), ended
 
     def _horizon(self, device: Any) -> float:
         """No task that is still to end on `device` has started before this time on its clock."""
-        # Until a task is reaped, its times are those of its handing to the device.
-        issued = (t._times[0] for t in self._open if t._times and _is_on(device, t))
+        issued = (
+            facts.times[0]
+            for facts in map(graph.info, self._open)
+            if facts.times and facts.is_on_device and facts.executor
+            if facts.executor.device is device
+        )
         return min(issued, default=monotonic()) - self._lags.get(device, 0.0)
 
     def summary(self) -> Summary:
@@ -171,14 +159,14 @@ class Recorder(Observer):
         progress()
         with graph.lock:
             records, lags = list(self._records), dict(self._lags)
-        origin, own_rank, events = cache(source_line), process_rank(), []
-        for name, code, offset, queue, place, times, nbytes, error, number, submission in records:
+        origin, own_rank, events = cache(graph.source_line), process_rank(), []
+        for name, at, queue, place, times, nbytes, error, number, submission in records:
             submitted, rank, earlier = submission
             shift = lags.get(place, 0.0) - self._began
             events.append(
                 TaskEvent(
                     str(name),
-                    origin(code, offset),
+                    origin(*at),
                     queue,
                     own_rank if rank is None else rank,
                     str(place),
@@ -188,24 +176,20 @@ class Recorder(Observer):
                     nbytes,
                     error and error.__name__,
                     number,
-                    tuple(number for number in dict.fromkeys(earlier) if number >= 0),
+                    tuple(
+                        number for number in dict.fromkeys(earlier) if number >= self._first_serial
+                    ),
                 )
             )
         return events
 
 
-def _rank_of_step(task: Task[Any]) -> int | None:
+def _rank_of_step(step: TaskInfo) -> int | None:
     """Whichever thread makes progress submits a step, so the current rank says nothing."""
-    rank = task._group.rank
-    return getattr(task._lane, "rank", None) if rank is None else rank
+    rank = step.group.rank
+    return step.executor.rank if rank is None and step.executor else rank
 
 
-def _is_join(task: Task[Any]) -> bool:
+def _is_join(task: TaskInfo) -> bool:
     """Whether it only stands for other tasks, as `all_of` and `drain` do."""
-    return task._lane is None and task._operation.tolerant
-
-
-def _is_on(device: Any, task: Task[Any]) -> bool:
-    # A function under `call` on a GPU has its start event before it has a job.
-    has_begun = task._job is not None or hasattr(task._handle, "start_event")
-    return has_begun and task._lane.device is device
+    return task.executor is None and task.operation.runs_after_failure

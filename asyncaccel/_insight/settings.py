@@ -13,10 +13,10 @@ from importlib.util import find_spec
 from .._backend.placement import process_rank
 from .._task import graph, process
 from .._task.failure import log
-from .._task.stand_in import stand_in
+from .._task.progress_thread import progress_thread
 from . import trace
 from .nvtx_ranges import NvtxRanges
-from .pending import AgeKeeper
+from .pending import note_ages
 from .profile import MAX_EVENTS
 from .recorder import Recorder
 from .watchdog import Watchdog
@@ -35,7 +35,7 @@ def apply() -> None:
 
 
 def _keep_ages() -> None:
-    stand_in.checks[AgeKeeper()] = None
+    progress_thread.checks[note_ages] = None
 
 
 def _profile_until_exit(path: str) -> None:

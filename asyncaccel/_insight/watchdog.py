@@ -8,17 +8,15 @@ from time import monotonic
 from typing import Any
 
 from .._task import Observer, Task, graph
-from .._task.stand_in import stand_in
+from .._task.progress_thread import progress_thread
 from .pending import unfinished
 
 
 class Watchdog(Observer):
     """Calls `alarm` with a report, once for each stall. The graph's lock is then held.
 
-    It has no thread of its own: the stand-in thread ticks whenever there are tasks.
+    It has no thread of its own: the progress thread ticks whenever there are tasks.
     """
-
-    is_passive = True
 
     def __init__(self, seconds: float, alarm: Callable[[str], None]) -> None:
         self._seconds, self._alarm = seconds, alarm
@@ -28,18 +26,18 @@ class Watchdog(Observer):
         with graph.lock:
             if self not in graph.observers:
                 graph.observers.append(self)
-            stand_in.checks[self._check] = None
+            progress_thread.checks[self._check] = None
 
     def stop(self) -> None:
         with graph.lock:
             graph.observers.remove(self)
-            del stand_in.checks[self._check]
+            del progress_thread.checks[self._check]
 
-    def submitting(
+    def submitted(
         self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]
     ) -> None:
         # Having been idle is not being stuck.
-        if all(each is task for group in graph.busy for each in group.unfinished):
+        if len(graph.busy) == graph.info(task).group.pending == 1:
             self._due = monotonic() + self._seconds
 
     def settling(self, task: Task[Any]) -> None:

@@ -66,15 +66,6 @@ class Access:
             for number, array in enumerate(arrays)
         )
 
-    @cached_property
-    def positions(self) -> tuple[list[int], list[int]] | None:
-        """Those of the arguments that are read, and written; None if some are tuples."""
-        if any(isinstance(argument, Tuple) for argument in self._arguments):
-            return None
-        arrays = [k for k, argument in enumerate(self._arguments) if isinstance(argument, Array)]
-        written = list(itertools.compress(arrays, self.written))
-        return [k for k in arrays if k not in written], written
-
 
 def _described(packed: Packed, arrays: list[Array]) -> Value:
     if isinstance(packed, Array):

@@ -9,7 +9,7 @@ import ctypes
 import pickle
 from typing import Any
 
-from .._task.errors import CompileError
+from .._errors import CompileError
 from .._task.failure import add_note
 from . import cache
 from .cpu_abi import NO_DETAILS, foreign_symbols, host_processor, target_machine, unknown_symbols

@@ -9,15 +9,17 @@ An extent reaches compiled code as the first packed value, whose type says how t
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-LIMIT = 2**62  # Leaves the generated loops room to step past the end without overflow.
+from .._native import INDEX_LIMIT, pack
+
+LIMIT = INDEX_LIMIT
 
 
 class Listed(NamedTuple):
@@ -45,6 +47,11 @@ class Irregular(ABC):
     def __init__(self) -> None:
         # Filled by the backends, and kept here so that device copies go away with the extent.
         self.prepared: dict[Hashable, Any] = {}
+        self.templates: dict[Hashable, Any] = {}
+
+    @cached_property
+    def packed_blank(self) -> tuple[tuple[Any, ...], bytes]:
+        return pack((self.blank,))
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -112,62 +119,6 @@ class Faces(Irregular):
 
 Axis: TypeAlias = SupportsIndex | range | slice
 Extent: TypeAlias = Axis | tuple[Axis, ...] | Indices | Faces
-
-
-def regular(extent: object) -> tuple[tuple[Any, ...], int]:
-    """Check an extent that is not `Irregular`; give the value to pack and its number of indices."""
-    if not isinstance(extent, tuple):
-        axis = _axis(extent)
-        return axis, axis[1]
-    if not extent:
-        raise ValueError("an extent needs at least one axis, not (); use 1 to run a kernel once")
-    axes = tuple([_axis(item) for item in extent])
-    count = 1
-    for axis in axes:
-        count *= axis[1]
-    if count >= LIMIT:
-        raise ValueError(f"the extent {extent} has {count} indices; the limit is 2**62")
-    return axes, count
-
-
-def _axis(axis: Any) -> tuple[int, ...]:
-    if type(axis) is int and 0 <= axis < LIMIT:
-        return 0, axis
-    if isinstance(axis, slice):
-        axis = _slice_as_range(axis)
-    elif not isinstance(axis, range):
-        axis = range(_size(axis))
-    start, step = axis.start, axis.step
-    if abs(start) + abs(axis.stop) + abs(step) >= LIMIT:
-        raise ValueError(f"the extent {axis} is too large; indices must stay below 2**62")
-    return (start, len(axis)) if step == 1 else (start, len(axis), step)
-
-
-def _size(axis: Any) -> int:
-    try:
-        size = operator.index(axis)
-    except TypeError:
-        hint = (
-            "for an array, pass its size or shape, or aa.Indices(ids) to run over its values"
-            if hasattr(axis, "__len__")
-            else "the extent comes right after the kernel"
-        )
-        raise TypeError(
-            "an extent is an int, a range, a slice, a tuple of those, aa.Indices or aa.Faces, "
-            f"not {type(axis).__name__}; {hint}"
-        ) from None
-    if size < 0:
-        raise ValueError(f"an extent cannot be negative, but got {size}; 0 runs nothing")
-    return size
-
-
-def _slice_as_range(axis: slice) -> range:
-    if axis.start is None or axis.stop is None or axis.start < 0 or axis.stop < 0:
-        raise ValueError(
-            f"the extent {axis} needs both bounds, and neither negative, because there is no "
-            "length to count from; write slice(1, n - 1), or use a range"
-        )
-    return range(axis.start, axis.stop, 1 if axis.step is None else axis.step)
 
 
 def index_dtype(largest: int) -> type[np.signedinteger[Any]]:

@@ -75,7 +75,7 @@ class Kernel(Marked):
             )
         # Filled by the backends, and kept here so that it goes away with the kernel.
         self.variants: dict[Hashable, Any] = {}
-        self.express: dict[Hashable, Any] = {}
+        self.templates: dict[Hashable, Any] = {}
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(

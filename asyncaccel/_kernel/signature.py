@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
-C_CONTIGUOUS, F_CONTIGUOUS, READ_ONLY, UNALIGNED = 1, 2, 4, 8
+from .._native import C_CONTIGUOUS as C_CONTIGUOUS
+from .._native import F_CONTIGUOUS as F_CONTIGUOUS
+from .._native import READ_ONLY as READ_ONLY
+from .._native import UNALIGNED as UNALIGNED
 
 
 @dataclass(frozen=True)
 class Scalar:
     dtype: np.dtype[Any] | None  # None stands for the value None.
+    #: It was an int, a float or the like, and so has no width of its own.
+    is_pythons: bool = field(default=False, compare=False, repr=False)
 
     @property
     def words(self) -> int:
@@ -69,9 +74,9 @@ def _read(head: Any, rest: Iterator[Any]) -> Packed:
         return Tuple(head, getattr(head, "_fields", None), items)
     if head is type(None):
         return Scalar(None)
-    if not issubclass(head, np.generic):
-        head = next(base for base in (bool, int, float, complex) if issubclass(head, base))
-    return Scalar(np.dtype(head))
+    return Scalar(
+        next(rest) if head is np.void else np.dtype(head), not issubclass(head, np.generic)
+    )
 
 
 def unsupported_dtype(packed: Packed) -> np.dtype[Any] | None:

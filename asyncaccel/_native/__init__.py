@@ -1,3 +1,3 @@
-"""The core, in C. _core.pyi documents it."""
+"""The compiled core: `runtime/` in C without Python, and the rest in Cython."""
 
 from ._core import *  # noqa: F403

@@ -1,351 +1,591 @@
-from collections.abc import Callable, Hashable, Iterable
-from types import CodeType, ModuleType
-from typing import Any, Self, final
+# Only the types: the .pxi files beside this one say what each name means.
 
-import numpy.typing as npt
+import enum
+import logging
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from contextvars import ContextVar
+from types import CodeType
+from typing import Any, TypeVar, final
 
-from .._task import Group, Lane, Operation, Task
-from .._task.failure import Failure
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
-COPY: Routine
-RUN_PASSES: Routine
-SUCCEEDED: int
-WITHDRAWN: int
-NO_THREAD: int
-NO_MEMORY: int
+from .._array.regions import Region
+from .._errors import Error
+from .._task import After, Observer, Task
+from .._task.protocols import GroupListener, OutsideOrder
 
-@final
-class Routine:
-    """Machine code for a worker; core.h gives the signatures of the two functions."""
+_T = TypeVar("_T")
+_AnyTask = TypeVar("_AnyTask", bound=Task[Any])
+_Tasks = tuple[Task[Any], ...]
 
-    def __new__(
-        cls, chunk_address: int, merge_address: int = 0, partial_bytes: int = 0, keep: object = None
-    ) -> Routine: ...
+def reset_after_fork() -> None: ...
 
-@final
-class Job:
-    """One run of a routine. Its attributes mean something once it has been reaped."""
-
-    status: int
-    error: int
-    started: int  # nanoseconds, on the clock of time.monotonic_ns
-    ended: int
-    def want(self) -> None:
-        """Ring the bell when it ends, or now if it has."""
-
-    def withdraw(self) -> bool:
-        """Skip it and the jobs after it, unless it has started."""
-
-@final
-class Worker:
-    """Runs up to `width` jobs at once, each on up to `threads` threads.
-
-    Each of its threads first calls each (function's address, argument, by reference) in `prologue`.
-    """
-
-    def __new__(
-        cls, width: int = 1, threads: int = 1, prologue: tuple[tuple[int, int, bool], ...] = ()
-    ) -> Worker: ...
-    def set_threads(self, threads: int, /) -> None: ...
-    def submit(
-        self,
-        task: Task[Any],
-        priority: int,
-        routine: Routine | None,
-        words: bytes,
-        extent: int | bytes,
-        grain: int,
-        /,
-    ) -> Job:
-        """Run `routine` over `extent` once the jobs of the task's predecessors have succeeded.
-
-        `extent` is a count, or the int64 boundaries of phases. The task must keep `routine`,
-        `words` and `extent` alive until it has been reaped.
-        """
-
-@final
-class Function:
-    """A C function of up to 12 word arguments that returns an int status. It runs without the GIL.
-
-    An argument is an int, bytes (their address) or a tuple (the address of an array of its items).
-    `on_failure` is called with any status but 0.
-    """
-
-    def __new__(cls, address: int, on_failure: Callable[[int], object] | None, /) -> Function: ...
-    def call(self, *args: int | bytes | tuple[Any, ...]) -> int:
-        """Give the status."""
-
-    def exchange(self, first: int = 0, /, *args: int | bytes | tuple[Any, ...]) -> int:
-        """Pass `first` by reference, and give what the function left there."""
+# ---- lock.pxi ----
 
 @final
 class GraphLock:
-    """The process's one re-entrant lock, during which the main thread's signals wait.
-
-    Its last release starts the tasks that have become ready, lets go, drops what `graph.release`
-    was given, and then wakes waiters.
-    """
-
-    def acquire(self, seconds: float = -1, /) -> bool: ...
-    def __enter__(self) -> bool: ...
+    def acquire(self, seconds: float = -1) -> bool: ...
+    def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
-    def is_held(self) -> bool:
-        """Whether the calling thread has it."""
+    def is_held(self) -> bool: ...
 
-    def reset(self, main_thread: int, /) -> None:
-        """Must come before its first use, and after a fork."""
+lock: GraphLock
 
-    def guard_signals(self) -> None:
-        """Get in front of Python's signal handler, which `signal.signal` undoes."""
+def release(held: object) -> None: ...
+def after_unlock(call: Callable[[], object]) -> None: ...
+def defer_signals() -> None: ...
+def restore_signals() -> None: ...
+def interrupts() -> int: ...
 
-class GroupFields:
-    unfinished: dict[Task[Any], None]
-    #: The tasks that the next one follows, in a group that keeps an order.
-    tail: Iterable[Task[Any]]
-    submitted: int
-    internal: bool
-    #: Whether `launch` may add to it: it is an open, plain, in-order queue.
-    express: bool
+# ---- operation.pxi ----
 
-class TaskFields:
-    """The state of a Task. Only `_task/graph.py` and graph.c change it."""
+class Withdrawal(enum.IntEnum):
+    TOO_LATE = 0
+    PARTLY = 1
+    WHOLLY = 2
 
-    _operation: Operation
-    _group: Group
-    _lane: Any
-    _name: str | None
-    _keep: object
-    _timed: bool
-    _essential: bool  # never skipped or withdrawn
-    _state: int
-    _resolved: bool
-    _value: Any  # the exception, if there is a failure
-    _failure: Failure | None
-    _taint: Failure | None  # stops the tasks ordered after this one
-    _predecessors: tuple[Task[Any], ...]
-    _ordered: int  # so many predecessors come from a queue's order, the rest from `after=`
-    _cursor: int  # the predecessors before it no longer hold this task back
-    _followers: list[Task[Any]] | tuple[Task[Any]] | None
-    _waiters: dict[Callable[[], object], None] | None
-    _job: Any
-    _handle: Any  # the operation's or lane's own state for this run
-    _times: tuple[float, float] | None
-    _code: CodeType | None  # with `_offset`, where it was submitted
-    _offset: int
-    def __new__(
-        cls,
-        operation: Operation,
-        group: Group,
-        lane: Lane | None = None,
-        name: str | None = None,
-        timed: bool = False,
-        keep: object = None,
-        essential: bool = False,
-    ) -> Self: ...
+class Operation:
+    on_device: bool
+    runs_after_failure: bool
+    external: bool
+    cancellable: bool
+    is_message: bool
+    is_communication: bool
+    is_copy: bool
+    replayable: bool
+    follows_all: bool
+    precedes_all: bool
+    has_unknown_accesses: bool
+    is_thread_bound: bool
+    prerequisites: _Tasks
+    @property
+    def outside_order(self) -> OutsideOrder | None: ...
+    @property
+    def label(self) -> str: ...
+    def start(self, task: Task[Any]) -> None: ...
+    def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal: ...
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]: ...
+    def operands(self) -> Sequence[Any]: ...
+    def as_work(self) -> Work | None: ...
+    def joins(self) -> Sequence[Task[Any] | Group]: ...
+    def bytes_moved(self, task: Task[Any]) -> int: ...
+    def waits_for(self, task: Task[Any]) -> str | None: ...
+    def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None: ...
+    def submitted(self, task: Task[Any]) -> None: ...
+    def ended_early(self, task: Task[Any]) -> None: ...
+    def lost_last_waiter(self, task: Task[Any]) -> None: ...
 
-def connect(
-    graph: ModuleType, task: type, plain_group: type, over: Operation, package_directory: str, /
-) -> None:
-    """Give graph.c the objects that it works on. Must come before the first task."""
+# ---- failure.pxi ----
 
-# These need the graph's lock.
+log: logging.Logger
+unseen_failures: weakref.WeakSet[Failure]
+watching_reports: list[Report]
 
-def submit(task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...], /) -> None:
-    """Add a task. A failure in `after` always skips it, one in `order` only while it is unseen."""
+def add_note(error: BaseException, note: str) -> None: ...
 
-def link(earlier: Task[Any], later: Task[Any], /) -> None:
-    """Add to the followers of `earlier`, unless it has settled."""
+class Report:
+    @property
+    def unseen(self) -> dict[Failure, BaseException]: ...
+    def add(self, failure: Failure, error: BaseException) -> None: ...
+    def raise_first(self) -> None: ...
 
-def issue(task: Task[Any], job: Job, /) -> None:
-    """Note that the task's lane has it, and that it is over when `job` is."""
+@final
+class Failure:
+    @property
+    def error(self) -> BaseException: ...
+    @property
+    def culprit(self) -> str: ...
+    @property
+    def seen(self) -> bool: ...
+    def __init__(self, error: BaseException, culprit: str, *, seen: bool = False) -> None: ...
+    def see(self) -> None: ...
+    def log_if_unseen(self) -> None: ...
 
-def finish(task: Task[Any], value: Any = None, /) -> None:
-    """End a task that has started. If it was given an outcome before, that one stands."""
+# ---- task.pxi ----
 
-def resolve(task: Task[Any], /) -> None:
-    """Wake the waiters of a task that has been given its outcome."""
+class State(enum.IntEnum):
+    HELD = 0
+    STARTED = 1
+    SUSPENDED = 2
+    ISSUED = 3
+    SETTLED = 4
 
-def settle(task: Task[Any], /) -> None:
-    """Take a resolved task out of the graph."""
+class TaskState: ...
 
-def keep_only_outcome(task: Task[Any], /) -> None: ...
-def reap() -> bool:
-    """End the tasks whose jobs have ended, each after those it depended on.
+class Group(Report):
+    description: str
+    rank: int | None
+    acts_for: Task[Any] | None
+    listener: GroupListener | None
+    def __init__(self, description: str, *, internal: bool = False) -> None: ...
+    @property
+    def internal(self) -> bool: ...
+    @property
+    def submitted(self) -> int: ...
+    @property
+    def pending(self) -> int: ...
+    @property
+    def held(self) -> int: ...
+    @property
+    def failed(self) -> int: ...
+    @property
+    def unfinished(self) -> list[Task[Any]]: ...
+    @property
+    def oldest(self) -> Task[Any] | None: ...
 
-    Under a nested hold of the lock, a change may be half made: it does nothing, and gives False.
-    """
+@final
+class TaskInfo:
+    @property
+    def operation(self) -> Operation: ...
+    @property
+    def group(self) -> Group: ...
+    @property
+    def executor(self) -> Executor | None: ...
+    @property
+    def state(self) -> State: ...
+    @property
+    def is_resolved(self) -> bool: ...
+    @property
+    def is_essential(self) -> bool: ...
+    @property
+    def is_detached(self) -> bool: ...
+    @property
+    def is_on_device(self) -> bool: ...
+    @property
+    def waits_for_room(self) -> bool: ...
+    @property
+    def value(self) -> Any: ...
+    @property
+    def failure(self) -> Failure | None: ...
+    @property
+    def blocking_failure(self) -> Failure | None: ...
+    @property
+    def ordered_after(self) -> _Tasks: ...
+    @property
+    def dependencies(self) -> _Tasks: ...
+    @property
+    def predecessors(self) -> _Tasks: ...
+    @property
+    def followers(self) -> _Tasks: ...
+    @property
+    def has_waiters(self) -> bool: ...
+    @property
+    def priority(self) -> int: ...
+    @property
+    def serial(self) -> int: ...
+    @property
+    def origin(self) -> tuple[CodeType, int] | None: ...
+    @property
+    def is_timed(self) -> bool: ...
+    @property
+    def times(self) -> tuple[float, float] | None: ...
+    @property
+    def noticed_end(self) -> float: ...
 
-def submissions() -> int: ...
-def finished(group: Group, name: str, value: Any, /) -> Task[Any]:
-    """A task for work that succeeded before anything could observe it."""
-
-class ExpressFields:
-    """How to run a kernel. Its parameters are `prefix` and then the packed arguments."""
-
-    label: str
-    #: For the CPU. Otherwise `shape` is an `aa_launch_shape` of binding.h.
-    routine: Routine | None
-    grain: int
-    shape: bytes | None
-    prefix: bytes
-    #: Instead of `prefix`: where each argument goes, as an array of express.c's `move`.
-    moves: bytes | None
-    #: The bytes of all parameters.
-    size: int
-    #: The number of indices, unless the extent is an int.
-    count: int
-    #: A bit for each word of `prefix` that an int extent replaces.
-    count_words: int
-
-def launch(
+def configure(task_type: type, directory: str, rank: ContextVar[int | None], /) -> None: ...
+def new_task(
+    operation: Operation,
     group: Group,
-    lane: Lane,
-    kernel: object,
-    extent: object,
-    args: tuple[Any, ...],
-    block: object,
-    grain: object,
-    shared_bytes: object,
-    after: object,
-    name: str | None,
-    timed: bool,
-    /,
-) -> Task[None] | None:
-    """Submit a launch to a group that is `express`; None if it must go the long way.
+    executor: Executor | None = None,
+    name: str | None = None,
+    timed: bool = False,
+    keep: object = None,
+    *,
+    origin: tuple[CodeType, int] | None = None,
+    priority: int = 0,
+    essential: bool = False,
+) -> Task[Any]: ...
+def recorded_task(
+    kind: type[_AnyTask], operation: Operation, group: Group, name: str | None
+) -> _AnyTask: ...
+def finished(group: Group, name: str, value: _T) -> Task[_T]: ...
+def source_line(code: CodeType, offset: int) -> str: ...
+def name_of(task: Task[Any]) -> str: ...
+def describe(task: Task[Any]) -> str: ...
+def check_real(task: Task[Any]) -> None: ...
+def info(task: Task[Any]) -> TaskInfo: ...
 
-    `kernel.express` is the table of its operations, which come from `lane.backend.express`.
-    """
+# ---- graph.pxi ----
 
-def connect_cuda(
-    address_of: Callable[[str], int],
-    exception_for: Callable[[int, str], Exception],
-    array_type: type,
-    pooled_type: type,
-    grid_type: type,
-    current_stream: Callable[[int], Any],
-    express_tables: dict[Any, dict[Hashable, Any]],
-) -> None:
-    """Give stream.c the driver's functions and what it uses of CuPy. Must come before its use."""
+busy: dict[Group, None]
+thread_bound: dict[Task[Any], None]
+observers: list[Observer]
 
-def stream_state(context: int, stream: int, /) -> int:
-    """0 if it is idle, 1 if it has unfinished work, 2 if it is being captured."""
+def generation() -> int: ...
+def submissions() -> int: ...
+def inherited(what: str) -> Error: ...
+def call_when_busy(call: Callable[[], None] | None) -> None: ...
+def is_parked() -> bool: ...
+def shut_down() -> None: ...
+def is_closed() -> bool: ...
+def submit(task: Task[Any], order: _Tasks, after: _Tasks) -> None: ...
+def submit_started(task: Task[Any]) -> None: ...
+def submit_drain(task: Task[Any], group: Group) -> None: ...
+def assign(task: Task[Any], executor: Executor, priority: int | None = None) -> None: ...
+def measure(task: Task[Any]) -> None: ...
+def follow(task: Task[Any], order: _Tasks) -> None: ...
+def note_steps(task: Task[Any], steps: _Tasks) -> None: ...
+def restart_as(task: Task[Any], operation: Operation, after: _Tasks, keep: object) -> None: ...
+def replace_with(task: Task[Any], heir: Task[Any]) -> None: ...
+def suspend(task: Task[Any], until: Task[Any], resume: Callable[[], None]) -> None: ...
+def issued_predecessors(task: Task[Any]) -> _Tasks: ...
+def finish(task: Task[Any], value: object = None) -> None: ...
+def release_arguments(task: Task[Any]) -> None: ...
+def fail(task: Task[Any], error: BaseException) -> None: ...
+def fail_with(task: Task[Any], failure: Failure, error: BaseException) -> None: ...
+def skip_started(task: Task[Any], failure: Failure) -> None: ...
+def withdraw(tasks: Iterable[Task[Any]], reason: str, *, abandon: bool = False) -> int: ...
+def add_waiter(task: Task[Any], wake: Callable[[], object]) -> bool: ...
+def remove_waiter(task: Task[Any], wake: Callable[[], object], *, cancelled: bool) -> None: ...
+def is_needed(task: Task[Any], apart_from: Container[Task[Any]] = ()) -> bool: ...
+def is_done(task: Task[Any]) -> bool: ...
+def exception_of(task: Task[Any]) -> BaseException | None: ...
+def result_of(task: Task[_T]) -> _T: ...
+
+# ---- progress.pxi ----
+
+def progress() -> None: ...
+def start_polling(poll: Callable[[], bool]) -> None: ...
+def stop_polling(poll: Callable[[], bool]) -> None: ...
+def poll_delay() -> float | None: ...
+def pause_between_polls() -> None: ...
+def set_own_cores(cores: int) -> None: ...
+def busy_cores() -> int: ...
+def notify() -> None: ...
+def notifications() -> int: ...
+def wakeup_descriptor() -> int: ...
+def clear_wakeup() -> None: ...
+def wait_for_notification(seen: int, seconds: float) -> None: ...
+def spin_on(task: Task[Any]) -> bool: ...
+def retry(test: Callable[[_T], bool], argument: _T, seconds: float) -> bool: ...
+def end_turn_at(monotonic: float) -> None: ...
+
+# ---- arrays.pxi ----
+
+C_CONTIGUOUS: int
+F_CONTIGUOUS: int
+READ_ONLY: int
+UNALIGNED: int
+UNPOOLED: int
 
 @final
-class Flight:
-    """What a task has on a stream. It is the task's `_handle`."""
+class ArrayRef:
+    owner: Any
+    device: Any
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    flags: int
+    stream: tuple[int, int] | None
+    size: int
+    region: Region
+    def at(self, pointer: int) -> ArrayRef: ...
 
-    event: int
-    start_event: int | None
-    #: How many driver calls it has made.
+class ArrayReader: ...
+
+@final
+class Declared:
+    array: Any
+    parts: Sequence[Any]
+    writes: bool
+    def __init__(self, array: object, parts: Sequence[object], writes: bool) -> None: ...
+
+def register_reader(kind: type, reader: ArrayReader) -> None: ...
+def set_adopter(adopt: Callable[[object, str], object]) -> None: ...
+def is_device_array(value: object) -> bool: ...
+def array_ref(value: object, role: str = "the argument") -> ArrayRef: ...
+def region_of(array: object) -> Region: ...
+def check_writable(array: ArrayRef) -> None: ...
+def split_operands(
+    operands: Sequence[object], written: Sequence[bool]
+) -> tuple[list[Any], list[Any]]: ...
+def fill_item(value: object, dtype: DTypeLike | None) -> NDArray[Any]: ...
+def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]: ...
+def plain_bytes(array: object, out: object = ...) -> int: ...
+
+# ---- template.pxi ----
+
+@final
+class Scratch:
+    def __init__(
+        self, word: int, allocate: Callable[[], object], spares: list[Any] | None = None
+    ) -> None: ...
+
+@final
+class Conversion:
+    def __init__(
+        self, source: int, given: np.dtype[Any], word: int, target: np.dtype[Any], what: str
+    ) -> None: ...
+
+class Command: ...
+
+@final
+class Template:
+    def __init__(
+        self,
+        label: str,
+        commands: Iterable[Command] = (),
+        written: Sequence[bool] | Callable[[], Sequence[bool]] = (),
+        *,
+        constants: Iterable[tuple[int, bytes]] = (),
+        conversions: Iterable[Conversion] = (),
+        scratch: Iterable[Scratch] = (),
+        decode: Callable[..., object] | None = None,
+        fails_late: bool = False,
+        max_count: int = ...,
+        build: Callable[[], Template] | None = None,
+        prerequisites: _Tasks = (),
+        is_copy: bool = False,
+        is_fence: bool = False,
+        is_cancellable: bool = True,
+        is_capturable: bool = True,
+        is_reusable: bool = True,
+    ) -> None: ...
+
+class Work(Operation):
+    template: Template
     calls: int
-    position: int
-    #: A host thread recorded its event, perhaps before those of tasks with a lower `position`.
-    was_overtaken: bool
-    #: The other lanes that wait for its event already.
-    awaited_by: tuple[Lane, ...]
-    #: Has the `result` method.
-    source: Any
-    error: BaseException | None
-    #: Ends with this task, for those that found the stream full.
-    room: Task[Any] | None
-    def __new__(cls, event: int, /) -> Flight: ...
+    def __init__(
+        self, template: Template, count: int = 1, arrays: Iterable[object] = ()
+    ) -> None: ...
+    def result(self) -> object: ...
+    def enqueue(self, stream: int) -> None: ...
+
+# ---- binder.pxi ----
+
+DST_WORD: int
+SRC_WORD: int
+LAYOUT_WORD: int
+ITEM_WORD: int
+INDEX_LIMIT: int
+
+class TaskArgument(TypeError): ...
+
+def pack(
+    values: tuple[object, ...], device: Binder | None = None
+) -> tuple[tuple[Any, ...], bytes]: ...
 
 @final
-class Stream:
-    """What is pending on a CUDA stream. Needs the graph's lock."""
+class LaunchConfig:
+    kernel: Any
+    extent: object
+    block: object
+    grain: int | None
+    shared_bytes: int
+    args: tuple[object, ...]
+    arrays: list[Any]
+    signature: tuple[Any, ...]
+    hidden_params: tuple[Any, ...]
+    ops: Any
+    out: ArrayRef | None
+    is_partial: bool
+    count: int
+    extent_word: int
+    word_count: int
+    executor: Executor
 
-    flights: dict[Task[Any], Flight]
-    #: The `position` of its latest flight.
-    issued: int
-    pending_calls: int
-    capacity: int
-    is_adopted: bool
-    def __new__(
-        cls,
-        gpu: object,
-        index: int,
-        context: int,
-        spare_events: list[int],
+class Binder:
+    templates: dict[Hashable, Template]
+    def __init__(self, kernel_type: type, listed_extent_type: type, is_host: bool) -> None: ...
+    def launch(
+        self,
+        executor: Executor,
+        kernel: object,
+        extent: object,
+        args: tuple[object, ...],
+        block: object = None,
+        grain: object = None,
+        shared_bytes: object = 0,
+        ops: object = None,
+        out: object = None,
+        is_partial: bool = False,
+    ) -> Operation: ...
+    def copy(
+        self, dst: object, src: object, *, fresh: bool = False, result: object = None
+    ) -> Operation: ...
+    def copy_rows(
+        self, dst: object, src: object, *, dst_rows: object = None, src_rows: object = None
+    ) -> Operation: ...
+    def fill(self, array: object, value: object, *, is_raw: bool = False) -> Operation: ...
+
+# ---- executor.pxi ----
+
+@final
+class Worker: ...
+
+class Executor:
+    backend: Any
+    device: Any
+    priority: int
+    threads: int
+    rank: int | None
+    max_in_flight: int
+    is_idle: bool
+    #: Each subclass has these two.
+    native: Any
+    def close(self) -> None: ...
+    def issue(
+        self,
+        task: Task[Any],
+        work: Work,
+        callback: Callable[[BaseException | None], object] | None = None,
+        followable: bool = True,
+    ) -> None: ...
+    def caller_work(
+        self, operation: Operation, keep: object, in_call: bool = True
+    ) -> tuple[_Tasks, object]: ...
+
+def has_pending_jobs() -> bool: ...
+def halt(seconds: float) -> None: ...
+
+# ---- cpu.pxi ----
+
+@final
+class Routine:
+    def __init__(
+        self, chunk: int, merge: int = 0, partial_bytes: int = 0, code: object = None
+    ) -> None: ...
+
+COPY: Routine
+
+@final
+class CpuCommand(Command):
+    def __init__(
+        self, routine: Routine, grain: int = 0, phases: bytes | None = None, keep: object = None
+    ) -> None: ...
+
+class CpuExecutor(Executor):
+    width: int
+    def __init__(self, backend: object, priority: int, threads: int, width: int = 1) -> None: ...
+
+@final
+class CpuGraph:
+    def __init__(
+        self, nodes: Sequence[tuple[Work, tuple[int, ...], int]], threads: int, team_size: int
+    ) -> None: ...
+
+@final
+class CpuGraphLaunch(Work):
+    def __init__(self, graph: CpuGraph, count: int, priority: int) -> None: ...
+    def withdraw_rest(self) -> bool: ...
+    def culprit(self) -> tuple[int, int] | None: ...
+
+# ---- cuda.pxi ----
+
+ADD_WORD: int
+
+def load_driver(
+    address_of: Callable[[str], int],
+    error_for: Callable[[int, str], Exception],
+    current_stream: Callable[[int], object],
+) -> None: ...
+def capture_error(role: str) -> Error: ...
+
+@final
+class CupyReader(ArrayReader):
+    def __init__(self, backends: Sequence[object], pooled_memory: type) -> None: ...
+
+@final
+class KernelCommand(Command):
+    def __init__(
+        self,
+        function: int,
+        blocks: tuple[int, int, int],
+        threads: tuple[int, int, int],
+        parameters: bytes,
+        moves: Sequence[tuple[int, int, int]],
+        *,
+        per_block: int = 0,
+        shared_bytes: int = 0,
+        owner: object = None,
+        advice: str | None = None,
+    ) -> None: ...
+
+@final
+class CopyCommand(Command):
+    def __init__(
+        self, dst_word: int, src_word: int, item_bytes: int, contexts: tuple[int, int] = (0, 0)
+    ) -> None: ...
+
+@final
+class MemsetCommand(Command):
+    def __init__(self, period: int, item_bytes: int) -> None: ...
+
+@final
+class GraphCommand(Command):
+    def __init__(self, executable: int, calls: int, owner: object) -> None: ...
+
+@final
+class PythonCommand(Command):
+    def __init__(self, function: Callable[[int], None]) -> None: ...
+
+class StreamState(enum.IntEnum):
+    IDLE = 0
+    BUSY = 1
+    CAPTURING = 2
+
+class Context:
+    index: int
+    fault: str | None
+    stranded: list[object]
+    context: int
+    def __init__(self, index: int) -> None: ...
+    def enter(self) -> bool: ...
+    def leave(self) -> None: ...
+    def exchange_capture_mode(self, mode: int = ...) -> int: ...
+    def check_usable(self) -> None: ...
+    def new_worker(self) -> Worker: ...
+    def take_event(self, timed: bool = False) -> int: ...
+    def return_event(self, event: int) -> None: ...
+    def stream_state(self, stream: int) -> StreamState: ...
+    def mapped_pointer(self, array: ArrayRef) -> int: ...
+
+class StreamExecutor(Executor):
+    pointer: int
+    def __init__(
+        self,
+        backend: object,
+        gpu: Context,
+        priority: int,
         pointer: int,
         worker: Worker,
         capacity: int,
         is_adopted: bool,
-    ) -> Stream: ...
-    def watch(self, task: Task[Any], /) -> Job:
-        """Add the task's flight, and have the callback thread wait for its event."""
+    ) -> None: ...
+    def begin(self, task: Task[Any]) -> bool: ...
+    def record(self, task: Task[Any], calls: int) -> None: ...
+    def watch(
+        self,
+        task: Task[Any],
+        callback: Callable[[BaseException | None], object],
+        error: BaseException | None = None,
+    ) -> None: ...
 
-    def forget(self, task: Task[Any], /) -> None: ...
+# ---- submit.pxi ----
 
-@final
-class Program:
-    """A graph of routines that up to `crew` threads run, each routine on up to `threads`.
+def dependencies(after: After, recorded: bool = False) -> _Tasks: ...
 
-    A node is (routine, words, extent, grain, priority, the positions of earlier nodes to follow).
-    """
-
-    def __new__(cls, nodes: tuple[tuple[Any, ...], ...], threads: int, crew: int, /) -> Program: ...
-
-@final
-class Passes:
-    """`count` runs of a program: one job of `RUN_PASSES` over `words`, with an extent of 1.
-
-    The jobs of one program must not overlap.
-    """
-
-    #: Once the job has failed: the position of the node, and the passes that had not begun.
-    failed_node: int
-    not_begun: int
-    @property
-    def words(self) -> bytes: ...
-    def __new__(cls, program: Program, count: int, priority: int, /) -> Passes: ...
-    def withdraw(self) -> bool:
-        """Drop the passes that have not begun, if any. The job then fails with `WITHDRAWN`."""
-
-def pack(
-    values: tuple[Any, ...],
-    describe: Callable[[Any], tuple[Any, ...]] | None = None,
-    gpu: int | None = None,
-    /,
-) -> tuple[tuple[Any, ...], bytes]:
-    """Flatten kernel arguments into a signature and 8-byte words.
-
-    A scalar gives its type and its padded bytes; a tuple its type, its length and its items; an
-    array its dtype, ndim and flags, and the words pointer, shape and strides. `describe` gives
-    (dtype, flags, pointer, shape, strides) for an array; without it, only NumPy's are taken, and
-    any other is a LookupError. Aligned arrays from the pool of `gpu` are read without it.
-    """
-
-def plain_bytes(array: object, out: object = ..., /) -> int:
-    """The size of a C-contiguous NumPy array without objects; 0 for anything else.
-
-    Also 0 if `out` is given and is not such an array too, writable, alike and apart from it.
-    """
-
-def address(array: npt.NDArray[Any], /) -> int: ...
-def spin(job: Job | None, /) -> bool:
-    """Wait briefly for `job`, or without one for a moment. False if it is better to sleep."""
-
-def retry(test: Callable[[Any], bool], argument: object, seconds: float, /) -> bool:
-    """Call `test(argument)` until it is true: for `seconds` of our own, or less beside a kernel."""
-
-def end_turn_at(monotonic: float, /) -> None:
-    """Until then, an await on this thread of a task that has succeeded skips `Task._await`."""
-
-def give_way() -> None:
-    """Let other threads have the core and the GIL, if they want them."""
-
-def doze(rings: int, seconds: float, /) -> None:
-    """Sleep until the bell has rung more than `rings` times, or the time is up."""
-
-def busy_cores() -> int:
-    """How many cores the jobs that are running would use."""
-
-def ring() -> None: ...
-def rings() -> int: ...
-def bell_descriptor() -> int: ...
-def clear_bell() -> None: ...
-def halt(seconds: float, /) -> bool:
-    """Start no more jobs, and say whether the running ones ended in time."""
-
-def reset() -> None:
-    """Forget the parent's threads and jobs, in a forked child."""
+class Submitter:
+    _group: Group
+    _executor: Executor
+    _schedule: Any
+    _recording: Any
+    _closed: bool
+    _blocking: bool
+    _is_inherited: bool
+    def __init__(self, group: Group, executor: Executor) -> None: ...
+    def _check_usable(self) -> None: ...
+    def _submit(
+        self,
+        operation: Operation,
+        after: After = None,
+        name: str | None = None,
+        timed: bool = False,
+        keep: object = None,
+        priority: int = 0,
+        detached: bool = False,
+        essential: bool = False,
+    ) -> Task[Any]: ...

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._task import Task, graph
-from .conflicts import footprint_of
-from .orders import InSequence
+from .ordering import InSequence, footprint_of
 
 
 class AdjacentMessages(InSequence[Task[Any]]):
@@ -18,23 +17,25 @@ class AdjacentMessages(InSequence[Task[Any]]):
         self._prune_at = 8
 
     def __iter__(self) -> Iterator[Task[Any]]:
-        return iter(self._messages or self._before_messages)
+        return iter(self.messages or self.before_messages)
 
-    def place(self, task: Task[Any], detached: bool, any_failed: bool) -> tuple[Task[Any], ...]:
+    def place(self, task: Task[Any]) -> tuple[Task[Any], ...]:
         """Add a message, and give the tasks that it must follow."""
-        operation = task._operation
+        facts = graph.info(task)
+        operation = facts.operation
         footprint = footprint_of(operation)
         order = self.earlier(operation, footprint)
-        if any_failed:
-            order += tuple(message for message in self._messages if message._taint)
-        if not detached:
-            if len(self._messages) >= self._prune_at:
+        if facts.group.unseen:
+            order += tuple(each for each in self.messages if graph.info(each).blocking_failure)
+        if not facts.is_detached:
+            if len(self.messages) >= self._prune_at:
                 self._prune()
             self.add(task, operation, footprint, False)
         return order
 
     def _prune(self) -> None:
-        for message in tuple(self._messages):
-            if message._state == graph.SETTLED and (not message._taint or message._taint.seen):
+        for message in tuple(self.messages):
+            failure = graph.info(message).blocking_failure
+            if graph.is_settled(message) and (failure is None or failure.seen):
                 self.forget(message)
-        self._prune_at = 2 * len(self._messages) + 8
+        self._prune_at = 2 * len(self.messages) + 8

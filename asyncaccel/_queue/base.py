@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from .._backend import Device, DeviceLane
-from .._task import After, Group, Operation, Task, dependencies, drain, graph, process
+from .._backend import Backend, Device
+from .._native import Submitter
+from .._task import After, Executor, Group, Operation, Task, drain, graph, process
 from .._task.environment import is_switched_on
-from .._task.errors import ClosedError, Error
-from .._task.graph import observers
+from .._task.internal import checkpoint
 from .._task.loops import attach_running_loop
-from .._task.progress import block_on, progress
-from .orders import Order
-
-if TYPE_CHECKING:
-    from .replay.recording import Recording
+from .._task.waiting import WouldDeadlock, block_on
+from .deferred import Deferred
+from .ordering import Order
 
 _numbers = itertools.count(1)
 #: Called whenever a queue is opened.
@@ -37,20 +36,16 @@ class Statistics(NamedTuple):
     failed: int
 
 
-class BaseQueue(ABC):
-    def __init__(self, lane: DeviceLane, name: str | None, blocking: bool) -> None:
+class BaseQueue(Submitter, ABC):
+    """Its methods have the backend bind a call to an operation, and give that to `_submit`."""
+
+    def __init__(self, executor: Executor, name: str | None, blocking: bool) -> None:
         noun = type(self).__name__.lower()
         self._name = f"{noun}-{next(_numbers)}" if name is None else name
-        self._lane = lane
-        self._backend = lane.backend
-        self._has_foreign_work = lane.kind == "cuda"
-        self._group = Group(f"{noun} {self._name!r}")
-        lane.rank = self._group.rank
+        super().__init__(Group(f"{noun} {self._name!r}"), executor)
+        self._backend: Backend = executor.backend
+        executor.rank = self._group.rank
         self._blocking = blocking or is_switched_on("ASYNCACCEL_BLOCKING")
-        self._generation = process.generation
-        self._closed = False
-        #: Takes the calls inside a `record` block.
-        self._recording: Recording | None = None
         #: The task that last kept a blocking queue from blocking.
         self._obstacle: Task[Any] | None = None
         attach_running_loop()
@@ -58,19 +53,13 @@ class BaseQueue(ABC):
             notify()
 
     @abstractmethod
-    def _place(
-        self, task: Task[Any], detached: bool, after: tuple[Task[Any], ...]
-    ) -> tuple[Task[Any], ...]:
-        """Put a new task into this queue's order, and give what it must follow besides `after`."""
-
-    @abstractmethod
     def _new_order(self) -> Order[Any]:
-        """The rule that `_place` follows, for whoever needs it apart from running tasks."""
+        """The rule by which it orders tasks, for whoever needs it apart from running tasks."""
 
     @property
     def device(self) -> Device:
         """Where its work runs."""
-        return self._lane.device
+        return self._backend.device
 
     @property
     def name(self) -> str:
@@ -80,68 +69,46 @@ class BaseQueue(ABC):
     @property
     def idle(self) -> bool:
         """Whether all its work, detached work included, has ended."""
-        progress()
+        graph.progress()
         with graph.lock:
             return self._notice_if_idle()
 
     def _notice_if_idle(self) -> bool:
-        if self._group.unfinished:
+        if self._group.pending:
             return False
-        for observer in observers:
+        for observer in graph.observers:
             observer.found_idle(self._group)
         return True
 
     def statistics(self) -> Statistics:
         """How many tasks were `submitted`, are `pending` or `held`, and have `failed`."""
-        progress()
+        graph.progress()
         group = self._group
         with graph.lock:
             self._notice_if_idle()
-            held = sum(task._state == graph.HELD for task in group.unfinished)
-            return Statistics(group.submitted, len(group.unfinished), held, group.failed)
+            return Statistics(group.submitted, group.pending, group.held, group.failed)
 
-    def _check_usable(self) -> None:
-        if self._generation != process.generation:
-            raise process.inherited(self._group.description)
-        if self._closed:
-            raise ClosedError(f"{self._group.description} is closed; submit to a new one")
-
-    def _submit(
-        self,
-        operation: Operation,
-        after: After = None,
-        name: str | None = None,
-        timed: bool = False,
-        keep: object = None,
-        detached: bool = False,
-        essential: bool = False,
-    ) -> Task[Any]:
-        if self._recording is not None or self._generation != process.generation:
-            self._check_usable()
-            if recording := self._recording:
-                return recording.add(operation, after, name, keep, detached, essential)
-        earlier = () if after is None else dependencies(after)
-        if self._has_foreign_work:
-            foreign, keep = self._backend.caller_work(self._lane, keep)
-            earlier = (*earlier, *foreign)
-        task: Task[Any] = Task(operation, self._group, self._lane, name, timed, keep, essential)
-        with graph.lock:
-            if self._closed or observers:
-                self._check_usable()
-                for observer in observers:
-                    observer.proposing(task, self, detached, earlier)
-            graph.submit(task, self._place(task, detached, earlier), earlier)
-        if self._blocking:
-            self._finish_if_possible(task)
-        return task
+    def _deferred(
+        self, label: str, after: After, bind: Callable[..., Operation], *args: object
+    ) -> tuple[Operation, After]:
+        """For a call with Tasks among its arrays: its operation, and all that it must follow."""
+        if self._recording is not None:
+            raise self._recording.refuse(
+                "a Task's result is another array in each pass",
+                "allocate the array before the `with` block, and have that task write into it",
+            )
+        deferred = Deferred(label, bind, *args)
+        return deferred, deferred.with_dependencies(after)
 
     def _finish_if_possible(self, task: Task[Any]) -> None:
+        """What a blocking queue does after each submission."""
         with graph.lock:
-            if self._obstacle in task._predecessors and self._obstacle._state == graph.HELD:
+            is_held = self._obstacle and graph.info(self._obstacle).state == graph.State.HELD
+            if is_held and self._obstacle in graph.info(task).predecessors:
                 self._obstacle = task  # spares a long backlog from being searched again and again
                 return
             for needed in graph.ancestors(task):
-                operation = needed._operation
+                operation = graph.info(needed).operation
                 if operation.external or operation.needs_this_thread(needed, True):
                     self._obstacle = task
                     return
@@ -161,7 +128,7 @@ class BaseQueue(ABC):
 
         Once all of it has ended, it raises the first failure that nobody has seen, if any.
         """
-        if self._generation != process.generation:
+        if self._is_inherited:
             self._check_usable()
         return drain(self._group, after, name, timed, keep)
 
@@ -174,7 +141,7 @@ class BaseQueue(ABC):
         return self._withdraw(f"{self._group.description} was cancelled", abandon=False)
 
     def _withdraw(self, reason: str, *, abandon: bool) -> int:
-        progress()
+        graph.progress()
         with graph.lock:
             return graph.withdraw(self._group.unfinished, reason, abandon=abandon)
 
@@ -184,28 +151,45 @@ class BaseQueue(ABC):
 
     def close(self) -> None:
         """Like `aclose`, but blocks."""
-        is_moot = graph.closed and not self._group.unfinished  # in a destructor at exit, say
-        if self._generation == process.generation and not is_moot:
+        is_moot = graph.is_closed() and not self._group.pending  # in a destructor at exit, say
+        if not self._is_inherited and not is_moot:
             self.aclose().wait()
 
     def _begin_closing(self, *, report: bool) -> Task[None]:
-        if self._generation != process.generation:
+        if self._is_inherited:
             self._check_usable()
-        with graph.lock:
-            self._closed, self._group.express = True, False
-        return drain(self._group, name="close", report=report, then=self._free_lanes)
+        self._closed = True
+        return drain(self._group, name="close", report=report, then=self._close_executors)
 
-    def _free_lanes(self) -> None:
+    def _close_executors(self) -> None:
         self._obstacle = None
-        self._lane.close()
+        self._executor.close()
+
+    # No way out of a block may leave its work running: the code after it reuses the buffers.
 
     def _unwind(self, error: BaseException) -> Task[None]:
         """Close without waiting for peers and without raising: `error` is on its way."""
-        reason = f"{self._group.description} was left on {type(error).__name__}"
-        with graph.lock:
-            self._closed, self._group.express = True, False
-        self._withdraw(reason, abandon=True)
+        self._closed = True
+        self._withdraw(
+            f"{self._group.description} was left on {type(error).__name__}", abandon=True
+        )
         return self._begin_closing(report=False)
+
+    def _block_until(self, closing: Task[None]) -> None:
+        """Wait for all of its work but that which needs this thread. Ctrl-C ends the wait."""
+        try:
+            block_on(closing)
+            closing.done()  # observers must hear that the program knows
+        except WouldDeadlock:
+            for task in () if graph.lock.is_held() else self._group.unfinished:
+                if graph.info(task).state != graph.State.HELD:
+                    with graph.lock:
+                        end = checkpoint((task,))
+                    with suppress(WouldDeadlock):
+                        block_on(end)
+        except KeyboardInterrupt:
+            process.given_up = closing
+            raise
 
     def __enter__(self) -> Self:
         self._check_usable()
@@ -217,12 +201,19 @@ class BaseQueue(ABC):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None:
+        if error is not None:
+            if not self._is_inherited and not graph.is_closed():
+                self._block_until(self._unwind(error))
+            return
+        try:
             self.close()
-        elif self._generation == process.generation:
-            with suppress(Error):  # a coroutine is running on this thread's loop, and must go on
-                block_on(closing := self._unwind(error))
-                closing.done()  # observers must hear that the program knows
+        except WouldDeadlock:
+            self._block_until(self._begin_closing(report=False))
+            raise
+        except BaseException as interruption:
+            if self._group.pending:
+                self.__exit__(type(interruption), interruption, None)
+            raise
 
     async def __aenter__(self) -> Self:
         attach_running_loop()
@@ -238,22 +229,41 @@ class BaseQueue(ABC):
             try:
                 await self.aclose()
             except BaseException as interruption:
-                if self._group.unfinished and not isinstance(interruption, Exception):
-                    await self._unwind_shielded(interruption)
+                if self._group.pending:
+                    await self.__aexit__(type(interruption), interruption, None)
                 raise
-        else:
-            await self._unwind_shielded(error)
+        elif isinstance(error, GeneratorExit):  # a coroutine that is being closed cannot await
+            self.__exit__(kind, error, traceback)
+        elif not (closing := self._unwind(error)).done():
+            await self._await_through_cancellations(closing)
 
-    async def _unwind_shielded(self, error: BaseException) -> None:
-        closing = self._unwind(error)
-        if not isinstance(error, GeneratorExit) and not closing.done():
-            import anyio
+    async def _await_through_cancellations(self, closing: Task[None]) -> None:
+        import anyio
 
-            # In trio and anyio a cancelled scope would cancel this await as well.
+        # asyncio turns Ctrl-C into one more cancellation, which only the count tells from others.
+        interrupts = graph.interrupts()
+        cancellations: list[BaseException] = []
+        try:
+            # In trio and anyio, a cancelled scope would cancel each await at once.
             with anyio.CancelScope(shield=True):
-                await closing
+                while not closing.done() and graph.interrupts() == interrupts:
+                    try:
+                        await closing
+                    except asyncio.CancelledError as cancellation:
+                        cancellations[:] = [cancellation]
+        except (GeneratorExit, RuntimeError) as error:
+            # anyio refuses to leave a scope outside its task, as when the coroutine is collected.
+            if not any(isinstance(each, GeneratorExit) for each in (error, error.__context__)):
+                raise
+            self._block_until(closing)
+            raise GeneratorExit from None
+        finally:
+            if not closing.done():
+                process.given_up = closing
+        if cancellations:
+            raise cancellations.pop()
 
     def __repr__(self) -> str:
-        pending = len(self._group.unfinished)
+        pending = self._group.pending
         state = f"{pending} pending" if pending else "closed" if self._closed else "idle"
         return f"<{type(self).__name__} {self._name!r} on {self.device}: {state}>"

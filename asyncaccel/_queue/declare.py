@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import Array, as_array
-from .._backend.layout import row_runs
+from .._array import Array, Declared, as_array, operands_in
+from .._array.layout import row_runs
 from .._kernel import Indices
 from .._kernel.frozen import rebuild_tuple
-from .._task.declared import Declared, operands_in
 
 
 def read(array: Any, part: Any = None) -> Any:

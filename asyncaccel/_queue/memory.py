@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from .._backend import Array, as_array, is_array
-from .._backend.arrays import shape_and_dtype
-from .._backend.checks import Shape, checked_dtype, checked_shape, writable
+from .._array import Array, array_ref, is_array
+from .._backend.checks import Shape, checked_shape
 from .._backend.device import PITCH_BYTES
-from .._task import After, Operation, Task
+from .._native import checked_dtype, fill_item
+from .._task import After, Operation, Task, graph, step
+from .._task.callers import calling_task
 from .base import BaseQueue
 
 
@@ -26,10 +27,10 @@ class MemoryMethods(BaseQueue):
         self._check_can_allocate()
         shape, dtype = checked_shape(shape), checked_dtype(dtype)
         if not pitched or len(shape) < 2 or 0 in shape:
-            return self._backend.empty(self._lane, shape, dtype)
+            return self._backend.empty(self._executor, shape, dtype)
         step = int(np.lcm(PITCH_BYTES, dtype.itemsize)) // dtype.itemsize
         padded = (*shape[:-1], -(-shape[-1] // step) * step)
-        return self._backend.empty_aligned(self._lane, padded, dtype)[..., : shape[-1]]
+        return self._backend.empty_aligned(self._executor, padded, dtype)[..., : shape[-1]]
 
     def zeros(self, shape: Shape, dtype: DTypeLike = float) -> Array:
         """A new array of zeros."""
@@ -37,21 +38,21 @@ class MemoryMethods(BaseQueue):
 
     def full(self, shape: Shape, value: Any, dtype: DTypeLike | None = None) -> Array:
         """A new array filled with `value`, by default of that value's dtype."""
-        return self._full(shape, _item(value, dtype))
+        return self._full(shape, fill_item(value, dtype))
 
     def empty_like(self, array: Array, dtype: DTypeLike | None = None) -> Array:
         """`empty`, in C order, with the shape and dtype of an array from any device."""
-        shape, own_dtype = shape_and_dtype(array)
-        return self.empty(shape, own_dtype if dtype is None else dtype)
+        like = array_ref(array)
+        return self.empty(like.shape, like.dtype if dtype is None else dtype)
 
     def zeros_like(self, array: Array, dtype: DTypeLike | None = None) -> Array:
         """`zeros`, in C order, with the shape and dtype of an array from any device."""
-        shape, own_dtype = shape_and_dtype(array)
-        return self.zeros(shape, own_dtype if dtype is None else dtype)
+        like = array_ref(array)
+        return self.zeros(like.shape, like.dtype if dtype is None else dtype)
 
     def _full(self, shape: Shape, item: NDArray[Any]) -> Array:
         self._check_can_allocate()
-        return self._initialised(*self._backend.full(self._lane, checked_shape(shape), item))
+        return self._initialised(*self._backend.full(self._executor, checked_shape(shape), item))
 
     def _check_can_allocate(self) -> None:
         self._check_usable()
@@ -61,7 +62,13 @@ class MemoryMethods(BaseQueue):
             )
 
     def _initialised(self, array: Array, filling: Operation | None) -> Array:
-        if filling is not None:
+        if filling is None:
+            return array
+        caller = calling_task()
+        if caller and (facts := graph.info(caller)).group is self._group and not facts.is_detached:
+            # In the queue's order the fill would come after the caller, and wipe what that writes.
+            step(filling, self._executor).wait()
+        else:
             self._submit(filling, essential=True)
         return array
 
@@ -71,14 +78,21 @@ class MemoryMethods(BaseQueue):
         For an upload in queue order and without the extra copy, use `empty` and `memcpy`.
         """
         self._check_can_allocate()
-        if is_array(host) and not isinstance(host := as_array(host), np.ndarray):
+        if isinstance(host, Task):
             raise TypeError(
-                "to_device takes host data, and this array is on a GPU; "
-                "copy it with queue.memcpy(queue.empty_like(array), array)"
+                "to_device reads its array at the call, and a Task has none yet; await it first, "
+                "or allocate the array and use queue.memcpy(array, task)"
             )
+        if not isinstance(host, np.ndarray) and is_array(host):
+            if (source := array_ref(host)).device is not None:
+                raise TypeError(
+                    "to_device takes host data, and this array is on a GPU; "
+                    "copy it with queue.memcpy(queue.empty_like(array), array)"
+                )
+            host = source.owner
         snapshot = np.array(host, dtype, order="C")
         checked_dtype(snapshot.dtype)
-        return self._initialised(*self._backend.upload(self._lane, snapshot))
+        return self._initialised(*self._backend.upload(self._executor, snapshot))
 
     def to_host(
         self,
@@ -89,19 +103,28 @@ class MemoryMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[NDArray[Any]]:
         """A Task for a NumPy copy of `array`: a new one, or `out`."""
         if out is None and self._recording is not None:
             raise self._recording.refuse(
                 "a replay gives no results", "pass to_host a host array as out="
             )
-        source = as_array(array)
-        target = np.empty(source.shape, source.dtype) if out is None else as_array(out, "out")
-        if not isinstance(target, np.ndarray):
+        if isinstance(array, Task) or isinstance(out, Task):
+            copy, after = self._deferred("to_host", after, self._download, array, out)
+        else:
+            copy = self._download(array, out)
+        return self._submit(copy, after, name or "to_host", timed, keep, priority)
+
+    def _download(self, array: Array, out: Array | None) -> Operation:
+        source = array_ref(array)
+        if out is None:
+            target = np.empty(source.shape, source.dtype)
+        elif (given := array_ref(out, "out")).device is None:
+            target = given.owner
+        else:
             raise TypeError("to_host needs a host array as `out`; use memcpy between device arrays")
-        _check_copy(target, source)
-        copy = self._backend.copy(target, source, fresh=out is None, result=target)
-        return self._submit(copy, after, name or "to_host", timed, keep)
+        return self._backend.copy(target, source.owner, fresh=out is None, result=target)
 
     def memcpy(
         self,
@@ -112,14 +135,17 @@ class MemoryMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[None]:
         """Copy `src` into `dst`, which have one shape and dtype, in any direction.
 
         `src` is read when the task runs. Views may have any strides, and may overlap.
         """
-        dst, src = as_array(dst, "dst"), as_array(src, "src")
-        _check_copy(dst, src)
-        return self._submit(self._backend.copy(dst, src), after, name, timed, keep)
+        if isinstance(dst, Task) or isinstance(src, Task):
+            copy, after = self._deferred("memcpy", after, self._backend.copy, dst, src)
+        else:
+            copy = self._backend.copy(dst, src)
+        return self._submit(copy, after, name, timed, keep, priority)
 
     def fill(
         self,
@@ -130,11 +156,15 @@ class MemoryMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[None]:
         """Set every element to the scalar `value`, converted as NumPy would."""
-        array = writable(as_array(array))
-        fill = self._backend.fill(array, _item(value, array.dtype))
-        return self._submit(fill, after, name, timed, keep)
+        if isinstance(array, Task):
+            now = value.copy() if isinstance(value, np.ndarray | np.void) else value
+            fill, after = self._deferred("fill", after, self._backend.fill, array, now)
+        else:
+            fill = self._backend.fill(array, value)
+        return self._submit(fill, after, name, timed, keep, priority)
 
     def memset(
         self,
@@ -145,40 +175,18 @@ class MemoryMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[None]:
         """Set every byte of every element to `byte`. The gaps of a strided view are left alone."""
-        array = writable(as_array(array))
         if not 0 <= operator.index(byte) <= 255:
             raise ValueError(f"memset takes a byte from 0 to 255, not {byte}; use fill for values")
-        item = np.frombuffer(bytes([byte]) * array.itemsize, array.dtype).reshape(())
-        return self._submit(self._backend.fill(array, item), after, name or "memset", timed, keep)
+        if isinstance(array, Task):
+            fill, after = self._deferred("memset", after, self._set_bytes, array, byte)
+        else:
+            fill = self._set_bytes(array, byte)
+        return self._submit(fill, after, name or "memset", timed, keep, priority)
 
-
-def _item(value: Any, dtype: DTypeLike | None) -> NDArray[Any]:
-    """`value` as a 0-d array of its own."""
-    if is_array(value) and not isinstance(value, np.ndarray):
-        raise TypeError("the fill value must be a host scalar; use memcpy to copy from an array")
-    try:
-        converted = np.array(value, dtype)
-    except OverflowError as error:
-        raise ValueError(f"cannot fill with {value!r}: {error}") from None
-    if converted.ndim:
-        raise ValueError(
-            f"the fill value has shape {converted.shape}; give a scalar, or use memcpy"
-        )
-    item = np.zeros((), checked_dtype(converted.dtype))  # so that padding is the same every time
-    item[...] = converted
-    return item
-
-
-def _check_copy(dst: Array, src: Array) -> None:
-    if dst.shape != src.shape:
-        raise ValueError(
-            f"cannot copy shape {src.shape} into {dst.shape}; slice or reshape one side"
-        )
-    if dst.dtype != src.dtype:
-        raise TypeError(
-            f"cannot copy {src.dtype} into {dst.dtype}, as copies do not convert; "
-            "convert in a kernel, or with to_device(host, dtype)"
-        )
-    writable(dst)
+    def _set_bytes(self, array: Array, byte: int) -> Operation:
+        target = array_ref(array)
+        item = bytes([byte]) * target.dtype.itemsize
+        return self._backend.fill(target.owner, item, is_raw=True)

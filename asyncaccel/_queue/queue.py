@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import operator
+import sys
 from typing import Any
 
 from .._backend import Device
 from .._backend import device as find_device
-from .._backend.checks import check_thread_count
+from .._backend.checks import check_thread_count, checked_int
 from .._backend.select import device_of_stream
 from .._task import Task
 from .adjacent import AdjacentMessages
 from .memory import MemoryMethods
-from .orders import InSequence, Order
+from .ordering import InSequence, Order
 from .replay import ReplayMethods
 from .work import WorkMethods
 
@@ -30,6 +31,8 @@ class Queue(MemoryMethods, WorkMethods, ReplayMethods):
         blocking: Finish each task inside its call where possible, for debugging.
         stream: A CUDA stream to adopt: anything with `__cuda_stream__`, or its address.
         threads: How many threads a CPU kernel is split over; 1 makes kernels sequential.
+        max_in_flight: How many of its tasks the device may have at a time. The rest stay on the
+            host, where they can still be withdrawn.
     """
 
     def __init__(
@@ -41,14 +44,17 @@ class Queue(MemoryMethods, WorkMethods, ReplayMethods):
         blocking: bool = False,
         stream: Any = None,
         threads: int | None = None,
+        max_in_flight: int | None = None,
     ) -> None:
         check_thread_count(threads, "threads")
+        if max_in_flight is not None and checked_int(max_in_flight, "max_in_flight") < 1:
+            raise ValueError(f"max_in_flight must be at least 1, or None, not {max_in_flight}")
         if device is None and stream is not None:
             device = device_of_stream(stream)
         backend = find_device(device)._backend
-        lane = backend.open_lane(operator.index(priority), threads=threads, stream=stream)
-        super().__init__(lane, name, blocking)
-        self._group.express = not self._blocking
+        executor = backend.open_executor(operator.index(priority), threads=threads, stream=stream)
+        executor.max_in_flight = min(max_in_flight or 0, sys.maxsize)
+        super().__init__(executor, name, blocking)
 
     @property
     def native(self) -> Any:
@@ -56,7 +62,7 @@ class Queue(MemoryMethods, WorkMethods, ReplayMethods):
 
         Work put on it directly is in order only inside `call`, or while the queue is idle.
         """
-        return self._lane.native
+        return self._executor.native
 
     @property
     def __cuda_stream__(self) -> Any:
@@ -67,16 +73,9 @@ class Queue(MemoryMethods, WorkMethods, ReplayMethods):
     def _new_order(self) -> Order[Any]:
         return InSequence()
 
-    def _place(
-        self, task: Task[Any], detached: bool, after: tuple[Task[Any], ...]
-    ) -> tuple[Task[Any], ...]:
-        group = self._group
-        tail = group.tail
-        if not task._operation.is_message:
-            if not detached:
-                group.tail = (task,)
-            return tuple(tail)
-        messages = tail if isinstance(tail, AdjacentMessages) else AdjacentMessages(tuple(tail))
-        if not detached:
-            group.tail = messages
-        return messages.place(task, detached, any_failed=bool(group.unseen))
+    def _place_message(
+        self, task: Task[Any], tail: AdjacentMessages | tuple[Task[Any], ...]
+    ) -> tuple[AdjacentMessages, tuple[Task[Any], ...]]:
+        """The queue's new tail, and what the message must follow."""
+        messages = tail if isinstance(tail, AdjacentMessages) else AdjacentMessages(tail)
+        return messages, messages.place(task)

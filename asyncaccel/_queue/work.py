@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, Protocol, TypeVar, overload
 
-from .._backend import Array
+from .._array import Array
+from .._backend import MARKER, Grid
+from .._backend.warm_up import WarmUp
 from .._kernel import SUM, Extent, Kernel, Op
-from .._native import launch as launch_express
+from .._native import TaskArgument
 from .._task import After, Operation, Task, dependencies, host_call
+from .._task.host import is_async
 from .base import BaseQueue
 
 T = TypeVar("T")
@@ -43,22 +46,22 @@ class WorkMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[None]:
         """Run `kernel` once for each index of `extent`.
 
-        Scalars are read now, arrays when the task runs; all are kept alive until it ends. A first
-        launch compiles in the background. `block` is the threads of a GPU block, and `grain` the
-        indices of a GPU thread or a CPU chunk. On CUDA, `kernel` may also be a `cupy.RawKernel`,
-        or a `cupyx.jit` or `numba.cuda.jit` kernel; only those take a `Grid` and `shared_bytes`.
+        Scalars are read now, arrays when the task runs; all are kept alive until it ends. A Task
+        among `args` is waited for and replaced by its result. A first launch compiles in the
+        background. `block` is the threads of a GPU block, and `grain` the indices of a GPU thread
+        or a CPU chunk. On CUDA, `kernel` may also be a `cupy.RawKernel`, or a `cupyx.jit` or
+        `numba.cuda.jit` kernel; only those take a `Grid` and `shared_bytes`.
         """
-        if keep is None:
-            group, lane = self._group, self._lane
-            if task := launch_express(
-                group, lane, kernel, extent, args, block, grain, shared_bytes, after, name, timed
-            ):
-                return task
-        launch = self._backend.launch(kernel, extent, args, block, grain, shared_bytes, self._lane)
-        return self._submit(launch, after, name, timed, keep)
+        call = (self._executor, kernel, extent, args, block, grain, shared_bytes)
+        try:
+            work = self._backend.launch(*call)
+        except TaskArgument:
+            work, after = self._deferred(_name_of(kernel), after, self._backend.launch, *call)
+        return self._submit(work, after, name, timed, keep, priority)
 
     def launch_reduce(
         self,
@@ -74,6 +77,7 @@ class WorkMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[Any]:
         """Run `kernel` once for each index, and combine what it returns with `op`.
 
@@ -94,13 +98,16 @@ class WorkMethods(BaseQueue):
                     "wrap an mpi4py communicator with aa.Comm(...)"
                 )
             comm._check_usable()
-        backend, lane = self._backend, self._lane
-        if comm is None or comm.size == 1:
-            reduction = backend.reduce(kernel, extent, args, op, out, block, grain, lane)
-        else:
-            local = backend.reduce(kernel, extent, args, op, None, block, grain, lane, True)
-            reduction = comm._reduce_across(self, local, op, out)
-        return self._submit(reduction, after, name, timed, keep)
+        across = comm if comm is not None and comm.size > 1 else None
+        local_out, is_partial = (None, True) if across else (out, False)
+        call = (self._executor, kernel, extent, args, block, grain, 0, op, local_out, is_partial)
+        try:
+            work = self._backend.launch(*call)
+        except TaskArgument:
+            work, after = self._deferred(_name_of(kernel), after, self._backend.launch, *call)
+        if across is not None:
+            work = across._reduce_across(self, work, op, out)
+        return self._submit(work, after, name, timed, keep, priority)
 
     def compile(
         self,
@@ -113,6 +120,7 @@ class WorkMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[None]:
         """Compile `kernel` for arguments of these types and layouts, without running it.
 
@@ -120,8 +128,13 @@ class WorkMethods(BaseQueue):
         and `out`. Without them it is compiled for a plain extent with as many axes as its index
         needs, and for `SUM` if it returns a value.
         """
-        warm_up = self._backend.compile(kernel, args, self._lane, extent, op, out)
-        return self._submit(warm_up, after, name, timed, keep)
+        bind = partial(self._backend.launch, self._executor, kernel)
+        warm_up: Operation
+        if isinstance(kernel, Kernel):
+            warm_up = WarmUp(bind, kernel, args, extent, op, out)
+        else:
+            warm_up = bind(Grid(0, 1), args)
+        return self._submit(warm_up, after, name, timed, keep, priority)
 
     def call(
         self,
@@ -131,6 +144,7 @@ class WorkMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[T]:
         """Run array-library code off the loop, with this queue's stream current.
 
@@ -138,11 +152,10 @@ class WorkMethods(BaseQueue):
         among `args` is waited for and replaced by its result.
         """
         _check_function(fn)
-        if inspect.iscoroutinefunction(fn):
-            raise TypeError(f"call cannot await {fn.__name__}; give an `async def` to host_task")
-        return self._submit(
-            self._backend.call(fn, args), _with_tasks(after, args), name, timed, keep
-        )
+        call = self._backend.call(fn, args)
+        if is_async(fn):
+            raise TypeError(f"call cannot await {call.label}; give an `async def` to host_task")
+        return self._submit(call, _with_tasks(after, args), name, timed, keep, priority)
 
     @overload
     def host_task(
@@ -154,6 +167,7 @@ class WorkMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[T]: ...
 
     @overload
@@ -166,6 +180,7 @@ class WorkMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[T]: ...
 
     def host_task(
@@ -177,6 +192,7 @@ class WorkMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[Any]:
         """Run `fn` once earlier work has ended: on a thread, or if `async` on the caller's loop.
 
@@ -185,7 +201,7 @@ class WorkMethods(BaseQueue):
         """
         _check_function(fn)
         return self._submit(
-            host_call(fn, args), _with_tasks(after, args), name, timed, keep, detached
+            host_call(fn, args), _with_tasks(after, args), name, timed, keep, priority, detached
         )
 
     def marker(
@@ -195,9 +211,14 @@ class WorkMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[None]:
-        """A Task that ends when earlier work has. With `after`, later work waits for that too."""
-        return self._submit(self._backend.marker(), after, name, timed, keep)
+        """A Task that ends when earlier work has, and that later work follows, with its `after`."""
+        return self._submit(MARKER, after, name, timed, keep, priority)
+
+
+def _name_of(kernel: object) -> str:
+    return str(getattr(kernel, "name", None) or getattr(kernel, "__name__", "kernel"))
 
 
 def _with_tasks(after: After, args: tuple[Any, ...]) -> tuple[Task[Any], ...]:

@@ -1,26 +1,30 @@
-"""Tasks, their dependencies and failures, and waiting for them. Imports only `_native`."""
+"""Tasks, their dependencies and failures, and waiting for them.
 
-from .declared import arrays_in
+Other layers read a task through `graph.info`, and change it only by the verbs of `graph`.
+"""
+
+from .._native import Executor, Group, Operation, Withdrawal, dependencies
+from . import process as process
 from .host import HostCall, host_call
-from .internal import Preparation, Procedure, Signal, Steps, signal, step
+from .internal import BackgroundInit, Procedure, Signal, Steps, signal, step
 from .joins import all_of, drain
-from .operation import Group, Lane, Observer, Operation
-from .task import After, Task, dependencies, elapsed
+from .protocols import Observer
+from .task import After, Task, elapsed
 
 __all__ = [
     "After",
+    "BackgroundInit",
+    "Executor",
     "Group",
     "HostCall",
-    "Lane",
     "Observer",
     "Operation",
-    "Preparation",
     "Procedure",
     "Signal",
     "Steps",
     "Task",
+    "Withdrawal",
     "all_of",
-    "arrays_in",
     "dependencies",
     "drain",
     "elapsed",

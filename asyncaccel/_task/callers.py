@@ -8,13 +8,14 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from .._errors import TaskCancelled
 from . import graph
-from .errors import TaskCancelled
 
 if TYPE_CHECKING:
     from .task import Task
 
-running = threading.local()
+#: The host task that each of our threads is running, by the thread's id.
+running: dict[int, Task[Any]] = {}
 #: The `async def` host task that the current code is part of. Weak, as contexts get copied.
 awaiting: ContextVar[Callable[[], Task[Any] | None]] = ContextVar("task")
 #: The host tasks whose queue was left on an exception. They may not wait for a peer any more.
@@ -24,14 +25,19 @@ _awaits: WeakKeyDictionary[Task[Any], WeakKeyDictionary[Callable[[], object], Ta
 _awaits = WeakKeyDictionary()
 
 
+def on_this_thread() -> Task[Any] | None:
+    return running.get(threading.get_ident())
+
+
 def _caller() -> Task[Any] | None:
-    return getattr(running, "task", None) or awaiting.get(lambda: None)()
+    reference = awaiting.get(None)
+    return on_this_thread() or (reference() if reference else None)
 
 
 def calling_task() -> Task[Any] | None:
     """The host task whose function is calling, or the replay that it is part of, if any."""
     task = _caller()
-    return task and (task._group.acts_for or task)
+    return task and (graph.info(task).group.acts_for or task)
 
 
 def add_waiter(task: Task[Any], wake: Callable[[], object]) -> bool:
@@ -55,16 +61,19 @@ def abandon(caller: Task[Any]) -> None:
 def must_give_up(task: Task[Any]) -> bool:
     """Whether waiting for `task` would keep the caller's queue waiting for a peer."""
     caller = _caller()
-    return caller is not None and caller in abandoned and not caller._resolved and _needs_peer(task)
+    if caller is None or caller not in abandoned or graph.info(caller).is_resolved:
+        return False
+    return _needs_peer(task)
 
 
 def given_up(task: Task[Any]) -> TaskCancelled:
     return TaskCancelled(
-        f"the wait for {task._describe()} was given up: it needs a peer, and the queue of the "
+        f"the wait for {graph.describe(task)} was given up: it needs a peer, and the queue of the "
         "host task that waited was left on an exception"
     )
 
 
 def _needs_peer(task: Task[Any]) -> bool:
     with graph.lock:
-        return any(t._operation.external and not t._resolved for t in graph.ancestors(task))
+        needed = map(graph.info, graph.ancestors(task))
+        return any(each.operation.external and not each.is_resolved for each in needed)

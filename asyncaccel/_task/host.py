@@ -5,21 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from types import FunctionType
 from typing import Any
 
+from .._array import accesses_of, undeclared
+from .._errors import ClosedError, DependencyError, Error, TaskCancelled
+from .._native import Operation, Withdrawal
 from . import callers, graph
-from .declared import operands_in, split_operands, undeclared
-from .errors import ClosedError, DependencyError, Error, TaskCancelled
 from .failure import Failure
-from .loops import call_on_loop, coroutine_id, host_coroutines, running_loop
-from .operation import Operation
-from .stand_in import stand_in
+from .loops import call_on_loop, coroutine_id, host_coroutines, in_trio_task, running_loop
+from .progress_thread import progress_thread
 from .task import Task
 from .threads import host_threads
 
@@ -30,12 +30,12 @@ _LOOP_CANCELLED = "its event loop cancelled the coroutine"
 class HostCall(Operation):
     """Calls a function on a host thread. A Task among the arguments stands for its result."""
 
-    needs_loop = False
-
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...] = ()) -> None:
         self.function = function
         self.args = args
         self.context = contextvars.copy_context()
+        #: A host task that submits another may well wait for it, and holds a thread meanwhile.
+        self._is_nested = host_threads.is_current()
 
     @property
     def label(self) -> str:
@@ -43,7 +43,10 @@ class HostCall(Operation):
         return str(getattr(function, "__name__", type(function).__name__))
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        return split_operands(operands_in(self.args))
+        return accesses_of(self.args)
+
+    def operands(self) -> Sequence[Any]:
+        return ()  # the function gets its arguments as they are
 
     def on_this_loop(self) -> HostCall:
         """The same call, for the calling thread's event loop if it has one."""
@@ -55,10 +58,14 @@ class HostCall(Operation):
         return call
 
     def arguments(self) -> list[Any]:
-        return [arg._value if isinstance(arg, Task) else undeclared(arg) for arg in self.args]
+        return [
+            graph.info(arg).value if isinstance(arg, Task) else undeclared(arg) for arg in self.args
+        ]
 
     def start(self, task: Task[Any]) -> None:
-        host_threads.run(partial(_run_on_this_thread, task))
+        is_urgent = self._is_nested or graph.info(task).group.internal or self.is_copy
+        run, refuse = partial(_run_on_this_thread, [task]), partial(self.refused, task)
+        host_threads.run(task, run, refuse, is_urgent=is_urgent)
 
     def call(self, task: Task[Any]) -> Any:
         """Runs on the host thread, without the lock."""
@@ -74,46 +81,64 @@ class HostCall(Operation):
     def returned(self, task: Task[Any], value: Any, error: BaseException | None) -> None:
         graph.finish(task, value) if error is None else graph.fail(task, error)
 
-    def interrupt(self, task: Task[Any], reason: str, abandon: bool) -> bool | None:
+    def refused(self, task: Task[Any], error: Error) -> None:
+        """Hear that there is no thread for it."""
+        graph.fail(task, error)
+
+    def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
+        if not graph.info(task).is_on_device and host_threads.withdraw(task):
+            return Withdrawal.WHOLLY
         if abandon:
             callers.abandon(task)
-        return None
+        return Withdrawal.TOO_LATE
 
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
-        if getattr(callers.running, "task", None) is task:
+        if callers.on_this_thread() is task:
             return "which is the caller; submit from it without waiting, or make it detached"
         return None
 
 
 def _as_failure(task: Task[Any], error: BaseException) -> BaseException:
-    """Another task's cancellation must not pass for this one's, which nobody would report."""
-    if not isinstance(error, TaskCancelled) or task in callers.abandoned:
+    """Something else's cancellation must not pass for this task's, which nobody would report."""
+    if isinstance(error, TaskCancelled) and task not in callers.abandoned:
+        failure = DependencyError("the function waited for a task that was cancelled")
+    elif isinstance(error, asyncio.CancelledError):
+        failure = DependencyError("the function waited for a future that was cancelled")
+    else:
         return error
-    failure = DependencyError("the function waited for a task that was cancelled")
     failure.__cause__ = error
     return failure
 
 
-def _run_on_this_thread(task: Task[Any]) -> None:
-    # No local refers to the operation: its arguments must be gone before waiters wake.
-    callers.running.task = task
+def _run_on_this_thread(box: list[Task[Any]]) -> None:
+    # This frame is in the traceback of a failure, so it must not keep the task or the exception.
+    # And no local refers to the operation, whose arguments must be gone before waiters wake.
+    task = callers.running[threading.get_ident()] = box.pop()
     value = error = None
     try:
-        value = task._operation.call(task)  # type: ignore[attr-defined]
+        value = _call_of(task).call(task)
     except BaseException as raised:
         error = _as_failure(task, raised)
-    callers.running.task = None
-    if not graph.closed:
+    del callers.running[threading.get_ident()]
+    if not graph.is_closed():
         with graph.lock:
-            task._operation.returned(task, value, error)  # type: ignore[attr-defined]
-    elif error is not None and not isinstance(error, ClosedError) and not task._group.internal:
-        Failure(error, task._describe()).log_if_unseen()
+            _call_of(task).returned(task, value, error)
+            graph.release((task, value, error))
+            del task, value, error
+    elif error and not isinstance(error, ClosedError) and not graph.info(task).group.internal:
+        Failure(error, graph.describe(task)).log_if_unseen()
+
+
+def _call_of(task: Task[Any]) -> HostCall:
+    operation = graph.info(task).operation
+    assert isinstance(operation, HostCall)
+    return operation
 
 
 class _LoopCall(HostCall):
     """Awaits an `async def` on the loop that submitted it."""
 
-    needs_loop = True
+    is_thread_bound = True
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__(function, args)
@@ -123,6 +148,37 @@ class _LoopCall(HostCall):
         if threading.get_ident() == self.thread:
             return "which runs on this thread's event loop; use `await` or `async with` instead"
         return None
+
+    def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
+        """As in a TaskGroup, it is cancelled when its block is left, and then waited for."""
+        if abandon and task in _cancels and task not in callers.abandoned:
+            callers.abandon(task)
+            graph.after_unlock(_cancels[task])
+        return Withdrawal.TOO_LATE
+
+
+#: For each `async def` host task that has started, what cancels its coroutine from any thread.
+_cancels: dict[Task[Any], Callable[[], object]] = {}
+
+
+def _end_coroutine(task: Task[Any], value: Any, error: BaseException | None) -> None:
+    with graph.lock:
+        if _cancels.pop(task, None) is not None:
+            _call_of(task).returned(task, value, error)
+
+
+async def _await_call(task: Task[Any]) -> Any:
+    callers.awaiting.set(weakref.ref(task))
+    host_coroutines[key := coroutine_id()] = task
+    try:
+        return await _call_of(task).function(*_call_of(task).arguments())
+    finally:
+        host_coroutines.pop(key, None)
+
+
+def _cancelled(task: Task[Any]) -> TaskCancelled:
+    was_abandoned = task in callers.abandoned
+    return TaskCancelled("its queue was left on an exception" if was_abandoned else _LOOP_CANCELLED)
 
 
 class _AsyncioCall(_LoopCall):
@@ -134,86 +190,116 @@ class _AsyncioCall(_LoopCall):
         return None if self.loop.is_closed() else super().needs_this_thread(task, forever)
 
     def start(self, task: Task[Any]) -> None:
-        loop = self.loop
+        loop, context = self.loop, self.context.copy()
+        running: list[asyncio.Task[Any]] = []
 
-        def fail_if_closed() -> None:
-            if loop.is_closed():
-                del stand_in.checks[fail_if_closed]
-                graph.fail(task, ClosedError(_LOOP_CLOSED))
-
-        def ended(running: asyncio.Task[Any]) -> None:
+        def ended(coroutine: asyncio.Task[Any]) -> None:
             with graph.lock:
-                del stand_in.checks[fail_if_closed]
-                if running.cancelled():
-                    graph.fail(task, TaskCancelled(_LOOP_CANCELLED))
-                elif (error := running.exception()) is not None:
-                    graph.fail(task, _as_failure(task, error))
-                else:
-                    graph.finish(task, running.result())
+                _on_asyncio.pop(task, None)
+                running.clear()
+                _end_coroutine(task, *_outcome_of(coroutine, task))
 
         def begin() -> None:
-            coroutine = _await_call(task)
             # Not eager, even on a loop that prefers it: the lock may be held here.
-            task._handle = asyncio.Task(coroutine, loop=loop, context=context)
-            task._handle.add_done_callback(ended)
+            running.append(asyncio.Task(_await_call(task), loop=loop, context=context))
+            running[0].add_done_callback(ended)
 
-        context = self.context.copy()
-        stand_in.checks[fail_if_closed] = None
+        def cancel() -> None:
+            with suppress(RuntimeError):  # after `begin`, even if that is still on its way
+                loop.call_soon_threadsafe(lambda: [each.cancel() for each in running])
+
+        _cancels[task] = cancel
+        _on_asyncio[task] = loop
+        progress_thread.checks[_fail_on_closed_loops] = None
         call_on_loop(loop, begin)
 
 
-async def _await_call(task: Task[Any]) -> Any:
-    operation: Any = task._operation
-    callers.awaiting.set(weakref.ref(task))
-    host_coroutines[key := coroutine_id()] = task
+_on_asyncio: dict[Task[Any], asyncio.AbstractEventLoop] = {}
+
+
+def _fail_on_closed_loops() -> None:
+    """A loop that is closed tells none of its coroutines."""
+    for task, loop in list(_on_asyncio.items()):
+        if loop.is_closed():
+            del _on_asyncio[task]
+            _end_coroutine(task, None, ClosedError(_LOOP_CLOSED))
+    if not _on_asyncio:
+        del progress_thread.checks[_fail_on_closed_loops]
+
+
+def _outcome_of(coroutine: asyncio.Task[Any], task: Task[Any]) -> tuple[Any, BaseException | None]:
     try:
-        return await operation.function(*operation.arguments())
-    finally:
-        host_coroutines.pop(key, None)
+        error = coroutine.exception()
+    except asyncio.CancelledError as raised:
+        return None, _cancelled(task) if coroutine.cancelling() else _as_failure(task, raised)
+    return (coroutine.result(), None) if error is None else (None, _as_failure(task, error))
 
 
 class _TrioCall(_LoopCall):
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        import anyio.lowlevel
-
         super().__init__(function, args)
-        try:
-            self.token = anyio.lowlevel.current_token()
-        except RuntimeError:
+        if not in_trio_task():
             raise Error(
                 f"{self.label} is an `async def`, and this thread has no event loop to run it on; "
                 "submit it from a coroutine, or pass a plain function"
-            ) from None
+            )
+        import trio
+
+        self.token = trio.lowlevel.current_trio_token()
 
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
-        import anyio.lowlevel
+        import trio
 
         with suppress(RuntimeError):  # trio has finished, or runs elsewhere
-            if anyio.lowlevel.current_token() == self.token:
+            if trio.lowlevel.current_trio_token() is self.token:
                 return super().needs_this_thread(task, forever)
         return None
 
-    def call(self, task: Task[Any]) -> Any:
-        import anyio.from_thread
+    def start(self, task: Task[Any]) -> None:
+        import trio
 
-        return anyio.from_thread.run(_await_call, task, token=self.token)
+        scope, token, context = trio.CancelScope(), self.token, self.context.copy()
 
-    def returned(self, task: Task[Any], value: Any, error: BaseException | None) -> None:
-        import anyio
+        async def run() -> None:
+            _end_coroutine(task, *await outcome())
 
-        trio = sys.modules["trio"]
-        if isinstance(error, trio.Cancelled):
-            error = TaskCancelled(_LOOP_CANCELLED)
-        elif isinstance(error, (anyio.RunFinishedError, trio.RunFinishedError)):
-            error = ClosedError(_LOOP_CLOSED)
-        super().returned(task, value, error)
+        async def outcome() -> tuple[Any, BaseException | None]:
+            try:
+                with scope, suppress(trio.Cancelled):  # by us, or as trio.run ends
+                    return await _await_call(task), None
+            except BaseException as raised:
+                return None, _as_failure(task, raised)
+            return None, _cancelled(task)
+
+        def begin() -> None:
+            try:
+                trio.lowlevel.spawn_system_task(run, name=task.name, context=context)
+            except RuntimeError:  # its main task has ended
+                _end_coroutine(task, None, ClosedError(_LOOP_CLOSED))
+
+        def cancel() -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(scope.cancel)
+
+        _cancels[task] = cancel
+        try:
+            token.run_sync_soon(begin)
+        except trio.RunFinishedError:
+            _end_coroutine(task, None, ClosedError(_LOOP_CLOSED))
 
 
 def host_call(function: Callable[..., Any], args: tuple[Any, ...]) -> HostCall:
-    if not (inspect.iscoroutinefunction(function) or _is_async_callable(function)):
+    if not is_async(function):
         return HostCall(function, args)
     return _AsyncioCall(function, args) if running_loop() else _TrioCall(function, args)
 
 
-def _is_async_callable(function: object) -> bool:
-    return inspect.iscoroutinefunction(type(function).__call__)
+def is_async(function: object) -> bool:
+    """Whether it is an `async def`, an object whose `__call__` is one, or a partial of either."""
+    while isinstance(function, partial):
+        function = function.func
+    if inspect.iscoroutinefunction(function):
+        return True
+    return type(function) is not FunctionType and inspect.iscoroutinefunction(
+        type(function).__call__
+    )

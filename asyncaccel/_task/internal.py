@@ -1,4 +1,4 @@
-"""Tasks that users never see: the steps of larger operations, and one-off preparations."""
+"""Tasks that users never see: the steps of larger operations, and work that is done once."""
 
 from __future__ import annotations
 
@@ -9,25 +9,28 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
+from .._errors import Error
+from .._native import Executor, Group, Operation
 from . import graph, process
 from .failure import own_copy
-from .operation import Group, Lane, Operation
-from .progress import block_on
 from .task import Task
 from .threads import host_threads
+from .waiting import block_on
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Task[Any], Any, T]
 
 _internal = Group("no queue", internal=True)
-process.after_fork.append(_internal.unfinished.clear)
 
 
 def step(
-    operation: Operation, lane: Lane | None = None, after: tuple[Task[Any], ...] = ()
+    operation: Operation,
+    executor: Executor | None = None,
+    after: tuple[Task[Any], ...] = (),
+    priority: int = 0,
 ) -> Task[Any]:
     """Run `operation` outside any queue's order."""
-    task: Task[Any] = Task(operation, _internal, lane)
+    task = graph.new_task(operation, _internal, executor, priority=priority)
     with graph.lock:
         graph.submit(task, (), after)
     return task
@@ -63,12 +66,12 @@ class _Deferred(Operation):
 
 def defer(function: Callable[[], object]) -> None:
     """Call `function` once the graph's current change is complete. The lock must be held."""
-    graph.submit(Task(_Deferred(function), _internal), (), ())
+    graph.submit(graph.new_task(_Deferred(function), _internal), (), ())
 
 
 class _Checkpoint(Operation):
     label = "checkpoint"
-    tolerant = True
+    runs_after_failure = True
 
     def __init__(self, then: Callable[[], object] | None) -> None:
         self._then = then
@@ -81,7 +84,7 @@ class _Checkpoint(Operation):
 
 def checkpoint(order: tuple[Task[Any], ...], then: Callable[[], object] | None = None) -> Task[Any]:
     """A task that succeeds once `order` has settled, and calls `then`. The lock must be held."""
-    task: Task[Any] = Task(_Checkpoint(then), _internal)
+    task = graph.new_task(_Checkpoint(then), _internal)
     graph.submit(task, order, ())
     return task
 
@@ -91,9 +94,9 @@ class Procedure(Operation):
 
     The generator yields tasks, and gets back each one's result or exception. What it returns is
     the result. It runs with the graph's lock held, on whichever thread makes progress. If the task
-    is recalled or abandoned, the generator is dropped where it stands.
+    is withdrawn, the generator is dropped where it stands.
 
-    With `on_lane`, the first step must be `after=tuple(graph.issued_predecessors(task))`.
+    With `on_device`, the first step must be `after=tuple(graph.issued_predecessors(task))`.
     """
 
     __slots__ = ()
@@ -106,23 +109,24 @@ class Procedure(Operation):
 
 
 def _resume(task: Task[Any], steps: Steps[Any], ended: Task[Any] | None) -> None:
+    facts = None if ended is None else graph.info(ended)
     try:
-        if ended is None or ended._failure is None:
-            awaited = steps.send(ended and ended._value)
-        elif ended._value is not ended._failure.error:
+        if facts is None or (failure := facts.failure) is None:
+            awaited = steps.send(facts and facts.value)
+        elif facts.value is not failure.error:
             steps.close()
-            graph.skip_started(task, ended._failure)
+            graph.skip_started(task, failure)
             return
         else:
-            ended._failure.see()
-            awaited = steps.throw(ended._failure.error)
+            failure.see()
+            awaited = steps.throw(failure.error)
     except StopIteration as returned:
         graph.finish(task, returned.value)
     else:
         graph.suspend(task, awaited, partial(_resume, task, steps, awaited))
 
 
-#: The preparations under way, and the thread that each has got.
+#: The `BackgroundInit`s under way, and the thread that each has got.
 _preparing: dict[Task[Any], int | None] = {}
 process.after_fork.append(_preparing.clear)
 
@@ -130,7 +134,7 @@ process.after_fork.append(_preparing.clear)
 def _finish_preparations() -> None:
     """A forked child would wait for ever for them, and for the compiler's locks."""
     preparing = _preparing.copy()
-    if not graph.closed and threading.get_ident() not in preparing.values():
+    if not graph.is_closed() and threading.get_ident() not in preparing.values():
         for task in preparing:
             block_on(task)
 
@@ -138,7 +142,7 @@ def _finish_preparations() -> None:
 os.register_at_fork(before=_finish_preparations)
 
 
-class Preparation(Generic[T]):
+class BackgroundInit(Generic[T]):
     """Slow work that is done once and off the loop, such as a compile.
 
     An operation that needs it takes over `prerequisites`, and calls `get` when it starts. A failure
@@ -152,25 +156,32 @@ class Preparation(Generic[T]):
         self.error: Exception | None = None
         with graph.lock:
             self.prerequisites: tuple[Task[Any], ...] = (signal(),)
-            host_threads.run(partial(self._run, prepare))
-            _preparing.setdefault(self.prerequisites[0])
+            _preparing[self.prerequisites[0]] = None
+            host_threads.run(self, partial(self._run, prepare), self._refuse, is_urgent=True)
 
     def _run(self, prepare: Callable[[], T]) -> None:
         _preparing[self.prerequisites[0]] = threading.get_ident()
         returned = threading.Event()
         process.delicate_calls.add(returned)
         try:
-            if not graph.closed:
+            if not graph.is_closed():
                 self.value = prepare()
         except Exception as error:
             self.error = error
         process.delicate_calls.discard(returned)
         returned.set()
-        if not graph.closed:
-            with graph.lock:
-                del _preparing[self.prerequisites[0]]
-                graph.finish(self.prerequisites[0])
-                self.prerequisites = ()
+        if not graph.is_closed():
+            self._end()
+
+    def _refuse(self, error: Error) -> None:
+        self.error = error
+        self._end()
+
+    def _end(self) -> None:
+        with graph.lock:
+            del _preparing[self.prerequisites[0]]
+            graph.finish(self.prerequisites[0])
+            self.prerequisites = ()
 
     def get(self) -> T:
         if self.error is None:

@@ -5,28 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from . import graph, process
-from .failure import Failure
-from .operation import Group, Operation
-from .progress import progress
-from .task import After, Task, dependencies
+from .._native import Group, Operation, check_real, dependencies
+from . import graph
+from .task import After, Task
 
 T = TypeVar("T")
 
 _queueless = Group("no queue")
-process.after_fork.append(_queueless.unfinished.clear)
-
-
-def _pass_on(task: Task[Any], failure: Failure, error: BaseException) -> None:
-    """End `task` with another task's exception, so that seeing one is seeing both."""
-    graph.doom([task], failure, error)
-    task._group.unseen.pop(failure, None)  # it is for the failed task's group to report
-    graph.finish(task)
+_internal = Group("no queue", internal=True)
 
 
 class _AllOf(Operation):
     label = "all_of"
-    tolerant = True
+    runs_after_failure = True
 
     def __init__(self, tasks: list[Task[Any]]) -> None:
         self.tasks = tasks
@@ -35,27 +26,32 @@ class _AllOf(Operation):
         return self.tasks
 
     def start(self, task: Task[Any]) -> None:
-        for item in (*self.tasks, *task._predecessors):
-            if item._failure is not None:
-                _pass_on(task, item._failure, item._value)
+        items = list(map(graph.info, self.tasks))
+        for item in (*items, *map(graph.info, graph.info(task).predecessors)):
+            if item.failure is not None:
+                graph.fail_with(task, item.failure, item.value)
                 return
-        graph.finish(task, [item._value for item in self.tasks])
+        graph.finish(task, [item.value for item in items])
 
-    def unwanted(self, task: Task[Any]) -> None:
+    def lost_last_waiter(self, task: Task[Any]) -> None:
         """As if the await of each item had been cancelled, those of inner `all_of`s too."""
         joins, items, due = {task}, set(self.tasks), list(self.tasks)
         while due:
             item = due.pop()
-            if item._resolved or item in joins or graph.is_needed(item, apart_from=joins):
+            if (
+                graph.info(item).is_resolved
+                or item in joins
+                or graph.is_needed(item, apart_from=joins)
+            ):
                 continue
-            operation, predecessors = item._operation, item._predecessors
+            operation, predecessors = graph.info(item).operation, graph.info(item).predecessors
             if isinstance(operation, _AllOf):
                 joins.add(item)
                 items.update(operation.tasks)
                 due += operation.tasks
             else:
-                operation.unwanted(item)
-                if item._resolved:  # it may have been all that needed them
+                operation.lost_last_waiter(item)
+                if graph.info(item).is_resolved:  # it may have been all that needed them
                     due += filter(items.__contains__, predecessors)
 
 
@@ -76,23 +72,23 @@ def all_of(
     for item in items:
         if type(item) is not Task:
             if isinstance(item, Task):
-                item._check_real()
+                check_real(item)
             raise TypeError(
                 f"all_of takes asyncaccel Tasks, not {type(item).__name__}; "
                 "use asyncio.gather for coroutines and futures"
             )
-    progress()  # tasks that have ended need no edge
-    task: Task[list[T]] = Task(_AllOf(items), _queueless, None, name, timed, keep)
+    graph.progress()  # tasks that have ended need no edge
+    task: Task[list[T]] = graph.new_task(_AllOf(items), _queueless, None, name, timed, keep)
     with graph.lock:
         # Latest first: the last task is mostly the last to end, so only its end needs a wake-up.
-        pending = [item for item in reversed(items) if not item._resolved]
+        pending = [item for item in reversed(items) if not graph.info(item).is_resolved]
         graph.submit(task, (), (*pending, *dependencies(after)))
     return task
 
 
 class _Drain(Operation):
     label = "drain"
-    tolerant = True
+    runs_after_failure = True
     cancellable = False
 
     def __init__(self, group: Group, report: bool, then: Callable[[], None] | None) -> None:
@@ -107,12 +103,10 @@ class _Drain(Operation):
         if self.then is not None:
             self.then()
         failures = list(self.group.unseen.items()) if self.report else []
-        failures += [
-            (earlier._failure, earlier._value)
-            for earlier in task._predecessors[task._ordered :]
-            if earlier._failure is not None
-        ]
-        _pass_on(task, *failures[0]) if failures else graph.finish(task)
+        for earlier in map(graph.info, graph.info(task).dependencies):
+            if earlier.failure is not None:
+                failures.append((earlier.failure, earlier.value))
+        graph.fail_with(task, *failures[0]) if failures else graph.finish(task)
 
 
 def drain(
@@ -129,8 +123,15 @@ def drain(
 
     `then` is called, with the graph's lock held, once they have settled.
     """
-    task: Task[None] = Task(_Drain(group, report, then), _queueless, None, name, timed, keep)
+    task: Task[None] = graph.new_task(
+        _Drain(group, report, then), _queueless, None, name, timed, keep
+    )
     earlier = dependencies(after)
     with graph.lock:
-        graph.submit(task, tuple(reversed(group.unfinished)), earlier)
+        if earlier:  # later drains follow this one's wait for the group, but not its `after=`
+            barrier = graph.new_task(_Drain(group, False, None), _internal)
+            graph.submit_drain(barrier, group)
+            graph.submit(task, (barrier,), earlier)
+        else:
+            graph.submit_drain(task, group)
     return task

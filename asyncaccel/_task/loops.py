@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import sys
+import weakref
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
@@ -11,24 +13,41 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from . import callers, graph
-from .errors import Error
-from .progress import SPIN_SECONDS, pause_between_polls, poll_delay, progress, spin_on
 from .threads import host_threads
+from .waiting import refuse_to_await
 
 if TYPE_CHECKING:
     from .task import Task
 
 #: Awaits that end without suspending may hold up one turn of the loop for this long.
 _TURN_SECONDS = 300e-6
+#: And each coroutine that gets its turn later may, for this long.
+_LATECOMER_SECONDS = 50e-6
 _BUSY_CHECK_INTERVAL = 0.002
 _IDLE_CHECK_INTERVAL = 0.02
 _GIL_HANDOVER_SECONDS = 100e-6
 
-running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    """The asyncio loop that runs the calling code, if it is not trio that does."""
+    loop = asyncio._get_running_loop()
+    if loop is None or not in_trio_task():
+        return loop
+    # One runs inside the other, or trio is a guest. The later to start has set these hooks.
+    innermost = getattr(sys.get_asyncgen_hooks().firstiter, "__self__", None)
+    return loop if innermost is loop else None
+
+
+def in_trio_task() -> bool:
+    lowlevel = sys.modules.get("trio.lowlevel")
+    return lowlevel is not None and bool(lowlevel.in_trio_task())
 
 
 class _Driver:
-    """Calls `progress` on one asyncio loop when the bell rings, and while there is polling."""
+    """Calls `progress` on one asyncio loop at each notification, and while there is polling.
+
+    Only its loop keeps it alive, so a loop that is dropped without being closed is collected.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
@@ -38,22 +57,22 @@ class _Driver:
         self._next_poll: asyncio.Handle | None = None
         self._polls_next_turn = False
         self._next_check: asyncio.Handle | None = None
-        loop.add_reader(_native.bell_descriptor(), self._hear_bell)
-        loop.call_soon(self._hear_bell)
+        loop.add_reader(_native.wakeup_descriptor(), self._wake)
+        loop.call_soon(self._wake)
 
     def end_turn(self) -> None:
         self.turn_ends = None
         _native.end_turn_at(0.0)
 
-    def _hear_bell(self) -> None:
-        _native.clear_bell()
-        progress()
+    def _wake(self) -> None:
+        _native.clear_wakeup()
+        graph.progress()
         self.keep_polling()
-        if host_threads.load and self._next_check is None:
+        if host_threads.running and self._next_check is None:
             self._check_busy_later(_BUSY_CHECK_INTERVAL)
 
     def keep_polling(self) -> None:
-        delay = poll_delay()
+        delay = _native.poll_delay()
         if delay == 0 and not self._polls_next_turn:
             if self._next_poll is not None:
                 self._next_poll.cancel()
@@ -63,10 +82,10 @@ class _Driver:
 
     def _poll(self) -> None:
         self._next_poll, self._polls_next_turn = None, False
-        progress()
+        graph.progress()
         self.keep_polling()
         if self._polls_next_turn:
-            pause_between_polls()
+            _native.pause_between_polls()
 
     def _check_busy_later(self, delay: float) -> None:
         self._next_check = self.loop.call_later(delay, self._share_gil, monotonic(), thread_time())
@@ -75,27 +94,33 @@ class _Driver:
         # A loop that never sleeps drops the GIL at each turn, too briefly for a waiting thread to
         # take it, yet often enough to keep that thread from ever demanding it.
         self._next_check = None
-        if host_threads.load:
+        if host_threads.running:
             busy = thread_time() - used_before > (monotonic() - since) / 4
             if busy:
-                _native.doze(_native.rings(), _GIL_HANDOVER_SECONDS)
+                _native.wait_for_notification(_native.notifications(), _GIL_HANDOVER_SECONDS)
             self._check_busy_later(_BUSY_CHECK_INTERVAL if busy else _IDLE_CHECK_INTERVAL)
 
 
-drivers: dict[asyncio.AbstractEventLoop, _Driver] = {}
+#: By the id of each one's loop, which cannot be reused while the driver lives.
+drivers: weakref.WeakValueDictionary[int, _Driver] = weakref.WeakValueDictionary()
+#: What wakes each trio task that is awaiting. The progress thread serves those.
+_trio_waits: set[object] = set()
+on_trio_wait: Callable[[], object] = bool
+
+
+def make_progress() -> bool:
+    """Whether event loops see to all that their coroutines are waiting for."""
+    alive = (reference() for reference in drivers.valuerefs())
+    return not _trio_waits and any(driver and driver.loop.is_running() for driver in alive)
 
 
 def attach_running_loop() -> _Driver | None:
     """Have this thread's asyncio loop, if it has one, drive progress from now on."""
-    loop = running_loop()
-    if loop is None:
+    if (loop := running_loop()) is None:
         return None
-    if loop not in drivers:
-        for old in tuple(drivers):
-            if old.is_closed():
-                drivers.pop(old, None)
-        drivers[loop] = _Driver(loop)
-    return drivers[loop]
+    if (driver := drivers.get(id(loop))) is None:
+        driver = drivers[id(loop)] = _Driver(loop)
+    return driver
 
 
 def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
@@ -107,11 +132,8 @@ def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]
             loop.call_soon_threadsafe(callback)
 
 
-def ends_this_turn(task: Task[Any]) -> bool:
+def _ends_this_turn(task: Task[Any], driver: _Driver) -> bool:
     """Spin briefly if the loop can spare the time; true if the await need not suspend."""
-    driver = drivers.get(running_loop())  # type: ignore[arg-type]
-    if driver is None:
-        return False
     now = monotonic()
     if driver.turn_ends is None:
         driver.turn_ends = now + _TURN_SECONDS
@@ -121,13 +143,13 @@ def ends_this_turn(task: Task[Any]) -> bool:
         # A coroutine that has only just got its turn is not what holds the loop up.
         previous, driver.last_awaiter = driver.last_awaiter, id(asyncio.current_task(driver.loop))
         if previous != driver.last_awaiter:
-            _native.end_turn_at(now + SPIN_SECONDS)  # spares the next few this test
-            return task._resolved
-        if driver.turn_ends and not task._resolved:
+            _native.end_turn_at(now + _LATECOMER_SECONDS)
+            return graph.info(task).is_resolved
+        if driver.turn_ends and not graph.info(task).is_resolved:
             driver.turn_ends = 0.0
-            spin_on(task, now + SPIN_SECONDS)  # a bare yield costs less than being woken
+            _native.spin_on(task)  # a bare yield costs less than being woken
         return False
-    if task._resolved or spin_on(task, now + SPIN_SECONDS):
+    if _native.spin_on(task):
         return True
     driver.turn_ends = 0.0  # one spin in vain is enough for a turn
     return False
@@ -141,34 +163,25 @@ def coroutine_id() -> int:
     """Tells the calling asyncio or trio task from all others that are alive."""
     if running_loop():
         return id(asyncio.current_task())
-    import anyio
-
-    return anyio.get_current_task().id
-
-
-def _refuse_own_follower(task: Task[Any]) -> None:
-    """Coroutines that a host task has started are not refused: it need not wait for them."""
-    caller = host_coroutines.get(coroutine_id())
-    if caller is None:
-        return
-    with graph.lock:
-        if caller in graph.ancestors(task):
-            raise Error(
-                f"awaiting {task._describe()} would never end: it needs {caller._describe()}, "
-                "which is the caller; submit from it without awaiting, or make it detached"
-            )
+    return id(sys.modules["trio.lowlevel"].current_task())
 
 
 def until_resolved(task: Task[Any]) -> Generator[Any, None, None]:
-    if host_coroutines:
-        _refuse_own_follower(task)
     driver = attach_running_loop()
+    if driver is not None and _ends_this_turn(task, driver):
+        return
+    if driver is None and not in_trio_task():
+        raise RuntimeError("a Task is awaited on asyncio or trio; elsewhere, call its wait")
+    # Coroutines that a host task has started are not refused: it need not wait for them.
+    if host_coroutines and (caller := host_coroutines.get(coroutine_id())):
+        refuse_to_await(task, caller)
     if driver is None:
         yield from _until_resolved_on_trio(task).__await__()
         return
-    if not task._resolved:
-        progress()
-    future = None if task._resolved else driver.loop.create_future()
+    facts = graph.info(task)
+    if not facts.is_resolved:
+        graph.progress()
+    future = None if facts.is_resolved else driver.loop.create_future()
     if future is not None:
         wake = partial(call_on_loop, driver.loop, partial(_release, future))
         if callers.add_waiter(task, wake):
@@ -182,7 +195,7 @@ def until_resolved(task: Task[Any]) -> Generator[Any, None, None]:
 
 
 def _give_up_if_pending(task: Task[Any], wake: Callable[[], object]) -> None:
-    if not task._resolved:
+    if not graph.info(task).is_resolved:
         graph.remove_waiter(task, wake, cancelled=True)
         raise callers.given_up(task)
 
@@ -193,23 +206,26 @@ def _release(future: asyncio.Future[None]) -> None:
 
 
 async def _until_resolved_on_trio(task: Task[Any]) -> None:
-    """Trio's loop is not attached: the stand-in thread makes progress for it."""
-    import anyio.lowlevel
+    import trio
 
-    if task._resolved or spin_on(task, monotonic() + SPIN_SECONDS):
-        await anyio.lowlevel.checkpoint()
+    if _native.spin_on(task):
+        await trio.lowlevel.checkpoint()
         return
-    event = anyio.Event()
-    token: Any = anyio.lowlevel.current_token().native_token
+    event, token = trio.Event(), trio.lowlevel.current_trio_token()
 
     def wake() -> None:
-        with suppress(RuntimeError):  # trio has finished
+        with suppress(trio.RunFinishedError):
             token.run_sync_soon(event.set)
 
     if callers.add_waiter(task, wake):
+        _trio_waits.add(wake)
+        if len(_trio_waits) == 1:
+            on_trio_wait()
         try:
             await event.wait()
-        except anyio.get_cancelled_exc_class():
+        except trio.Cancelled:
             graph.remove_waiter(task, wake, cancelled=True)
             raise
+        finally:
+            _trio_waits.discard(wake)
         _give_up_if_pending(task, wake)

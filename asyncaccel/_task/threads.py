@@ -3,71 +3,136 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
-from collections.abc import Callable
-from time import monotonic
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from .. import _native
+from .._errors import Error
+from .graph import lock
 
 #: Host tasks may wait for each other, so the pool grows far before it makes one of them wait.
 MAX_THREADS = 1024
+#: All of those may be waiting for a compile, or for a host task of their own making. Such urgent
+#: calls go first, and have so many more threads; beyond that, one whenever all others are blocked.
+_URGENT_THREADS = 64
 _RETIRE_SECONDS = 2.0
 
 
-class HostThreads:
-    """Daemon threads that start on demand and exit when idle.
+class _Call(NamedTuple):
+    run: Callable[[], None]
+    refuse: Callable[[Error], None]
 
-    `ThreadPoolExecutor` will not do: the interpreter waits for all its work before exiting.
+
+class _Thread:
+    __slots__ = ("call", "has_call")
+
+    def __init__(self, call: _Call) -> None:
+        self.call: _Call | None = call
+        self.has_call = threading.Lock()
+
+
+class HostThreads:
+    """Daemon threads that start on demand and exit when idle. The graph's lock guards it.
+
+    `ThreadPoolExecutor` will not do: its threads never exit, it has no way past its limit, and the
+    interpreter waits for all its work even after Ctrl-C.
     """
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
-        self._calls: deque[Callable[[], None]] = deque()
-        self._threads: set[threading.Thread] = set()
-        self._stopping = False
-        #: Calls that are waiting or running.
-        self.load = 0
+        #: A stack: taking turns would keep all threads of a burst alive under the lightest load.
+        self._idle: dict[_Thread, None] = {}
+        self._urgent: OrderedDict[Hashable, _Call] = OrderedDict()
+        self._backlog: OrderedDict[Hashable, _Call] = OrderedDict()
+        self._ids: set[int] = set()
+        #: How many threads have a call, and how many of those are blocked in a wait for a task.
+        self.running = self._blocked = 0
 
-    def run(self, call: Callable[[], None]) -> None:
-        """Run `call`, which must not raise, on one of the threads."""
-        with self._changed:
-            if len(self._threads) <= self.load < MAX_THREADS:
-                thread = threading.Thread(target=self._serve, name="asyncaccel-host", daemon=True)
-                thread.start()
-                self._threads.add(thread)
-            self._calls.append(call)
-            self.load += 1
-            self._changed.notify()
-            if self.load == 1:
-                _native.ring()  # a busy event loop must now leave the GIL to us at times
+    @property
+    def load(self) -> int:
+        """How many calls are waiting or running."""
+        return self.running + len(self._urgent) + len(self._backlog)
 
-    def _serve(self) -> None:
-        while call := self._take():
-            call()
-            del call
-            with self._changed:
-                self.load -= 1
+    def is_current(self) -> bool:
+        """Whether the calling thread is one of these."""
+        return threading.get_ident() in self._ids
 
-    def _take(self) -> Callable[[], None] | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._calls or self._stopping, _RETIRE_SECONDS)
-            if self._calls and not self._stopping:
-                return self._calls.popleft()
-            self._threads.discard(threading.current_thread())
-            return None
+    def run(
+        self,
+        key: Hashable,
+        call: Callable[[], None],
+        refuse: Callable[[Error], None],
+        *,
+        is_urgent: bool,
+    ) -> None:
+        """Run `call`, which must not raise. If it can never get a thread, call `refuse` instead."""
+        (self._urgent if is_urgent else self._backlog)[key] = _Call(call, refuse)
+        self.dispatch()
 
-    def stop(self, seconds: float) -> None:
-        """Start no more calls, and wait a while for those that are running."""
-        with self._changed:
-            self._stopping = True
-            self._changed.notify_all()
-            threads = list(self._threads)
-        deadline = monotonic() + seconds
-        for thread in threads:
-            thread.join(max(0.0, deadline - monotonic()))
+    def withdraw(self, key: Hashable) -> bool:
+        """Take back a call that has no thread yet, and say whether it had none."""
+        return (self._urgent.pop(key, None) or self._backlog.pop(key, None)) is not None
+
+    def note_blocked(self, change: int) -> None:
+        if self.is_current():
+            with lock:
+                self._blocked += change
+                self.dispatch()
+
+    def dispatch(self) -> None:
+        """Give threads to the calls that are waiting, as far as there are any."""
+        while calls := self._urgent or self._backlog:
+            is_stuck = self._blocked == self.running if self._urgent else not self.running
+            limit = MAX_THREADS + (_URGENT_THREADS if self._urgent else 0)
+            if self.running >= limit and not is_stuck:
+                return
+            key, call = calls.popitem(last=False)
+            try:
+                self._hand_over(call)
+            except (RuntimeError, MemoryError) as error:
+                if not is_stuck:  # a running call will end, and its thread can take this one
+                    calls[key] = call
+                    calls.move_to_end(key, last=False)
+                    return
+                call.refuse(no_thread(error))
+
+    def _hand_over(self, call: _Call) -> None:
+        if self._idle:
+            thread = self._idle.popitem()[0]
+            thread.call = call
+            thread.has_call.release()
+        else:
+            arguments = (_Thread(call),)
+            threading.Thread(None, self._serve, "asyncaccel-host", arguments, daemon=True).start()
+        self.running += 1
+        if self.running == 1:
+            _native.notify()  # a busy event loop must now leave the GIL to us at times
+
+    def _serve(self, thread: _Thread) -> None:
+        self._ids.add(threading.get_ident())
+        thread.has_call.acquire()
+        while thread.call is not None:
+            thread.call.run()
+            thread.call = None
+            with lock:
+                self.running -= 1
+                self._idle[thread] = None
+                self.dispatch()
+            if not thread.has_call.acquire(timeout=_RETIRE_SECONDS):
+                with lock:
+                    self._idle.pop(thread, None)
+                    thread.has_call.acquire(blocking=False)  # a call may have come just now
+                    if thread.call is None:
+                        self._ids.discard(threading.get_ident())
+
+
+def no_thread(cause: BaseException) -> Error:
+    error = Error("the system refuses another thread; raise `ulimit -u` or `ulimit -v`")
+    error.__cause__ = cause
+    return error
 
 
 host_threads = HostThreads()

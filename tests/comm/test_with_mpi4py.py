@@ -11,7 +11,7 @@ from layouts import mpiexec, on_layouts
 
 import asyncaccel as aa
 from asyncaccel._comm import library
-from asyncaccel._task.progress import poll_delay
+from asyncaccel._native import poll_delay
 
 in_a_job = on_layouts(only=["2x1"], backends=["cpu"])
 

@@ -44,9 +44,8 @@ def test_one_that_polls_does_not_make_a_skipped_launch_succeed():
             queue.launch(refuse, 1).wait()
         with busy(queue):
             tasks = [queue.launch(refuse, 1), *(queue.launch(add, 1, x, 1.0) for _ in range(3))]
-            jobs = [task._job for task in tasks]
             graph.lock.acquire()  # so that all are reaped together
-        eventually(lambda: all(job.ended for job in jobs))
+        eventually(lambda: all(graph.info(task).noticed_end for task in tasks))
         with in_every_collection(lambda: queue.idle):
             graph.lock.__exit__()
             eventually(tasks[-1].done)

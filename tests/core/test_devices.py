@@ -46,7 +46,7 @@ def test_ranks_on_a_node_share_its_cores(monkeypatch, ranks, divisor):
     monkeypatch.delenv("ASYNCACCEL_THREADS", raising=False)
     monkeypatch.setenv("MPI_LOCALRANKID", "0")
     monkeypatch.setenv("MPI_LOCALNRANKS", ranks)
-    assert aa.Queue("cpu")._lane.threads == max(1, len(os.sched_getaffinity(0)) // divisor)
+    assert aa.Queue("cpu")._executor.threads == max(1, len(os.sched_getaffinity(0)) // divisor)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import uvloop
 from support import Boom, add, boom, busy, eventually, turns
 
 import asyncaccel as aa
+from asyncaccel._task.graph import info
 from asyncaccel._task.graph import lock as graph_lock
 from asyncaccel.testing import held
 
@@ -158,13 +159,14 @@ def test_a_block_left_on_an_exception_ends_its_host_tasks_waits_for_peers(run, w
                 else:
                     task = queue.host_task(waiter, comm)
                 await anyio.to_thread.run_sync(started.wait)
-                while begins == "before" and not receives[0]._waiters:
+                while begins == "before" and not info(receives[0]).has_waiters:
                     await anyio.sleep(0)
                 later = queue.marker()
                 other.host_task(lambda: (eventually(later.done), go.set()))
                 boom()
         assert task.cancelled()
-        assert receives[0].cancelled()
+        # A coroutine is cancelled wherever it is, so it may never have awaited its receive.
+        assert receives[0].cancelled() or (begins == "after" and way != "wait")
 
     with aa.Queue("cpu") as other:
         aa.run(lambda comm: asyncio.to_thread(run, partial(main, comm)))

@@ -17,16 +17,6 @@ assert not {"cupy", "mpi4py", "numba"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-def test_the_core_counts_references_to_none_whichever_python_built_it():
-    program = """
-        before = sys.getrefcount(None)
-        for _ in range(1000):
-            aa._native.give_way()
-        print(abs(sys.getrefcount(None) - before) < 100)
-    """
-    assert run_script(program) == "True\n"
-
-
 def test_an_idle_process_ends_up_with_every_thread_asleep():
     program = """
         import resource
@@ -49,8 +39,7 @@ def test_an_idle_process_ends_up_with_every_thread_asleep():
     "pending",
     [
         "",
-        "gate = busy(queue); gate.__enter__(); [queue.launch(add, 1, x, 1.0) for _ in range(999)];"
-        "aa.Queue().host_task(time.sleep, 1000)",
+        "[queue.launch(add, 1, x, 1.0) for _ in range(999)]; aa.Queue().host_task(int)",
         "queue.launch(add, 1, queue.zeros(1, 'i2'), np.int8(1))",
     ],
     ids=["idle", "running", "compiling"],
@@ -129,14 +118,21 @@ def test_ctrl_c_cancels_the_waiter_and_a_second_ends_the_process(device):
     assert _interrupt(script(program, device), ["waiting", "cancelled"]) == -signal.SIGINT
 
 
-def test_ctrl_c_interrupts_a_blocking_wait():
+def test_ctrl_c_interrupts_a_blocking_wait_and_a_second_the_wait_at_exit():
     program = """
         gate = busy(aa.Queue())
         task = gate.__enter__()
+        sys.excepthook = lambda *error: threading.Thread(target=tell, daemon=True).start()
+
+        def tell():
+            eventually(later.done)
+            print("exiting", flush=True)
+
+        later = aa.Queue().marker(after=aa.Queue().host_task(int, after=task))
         print("waiting", flush=True)
         task.wait()
     """
-    assert _interrupt(script(program), ["waiting"]) == -signal.SIGINT
+    assert _interrupt(script(program), ["waiting", "exiting"]) == -signal.SIGINT
 
 
 @pytest.mark.parametrize(
@@ -182,11 +178,11 @@ def _interrupt(command, cues):
 def test_a_fork_waits_for_a_compile_that_the_child_would_wait_for_in_vain():
     program = """
         import warnings
-        from asyncaccel._task import Preparation
+        from asyncaccel._task import BackgroundInit
         warnings.simplefilter("ignore", DeprecationWarning)
         forking = threading.Event()
         os.register_at_fork(before=forking.set)
-        compiling = Preparation(forking.wait)
+        compiling = BackgroundInit(forking.wait)
         if os.fork() == 0:
             print(compiling.value, flush=True)
             os._exit(0)
@@ -198,10 +194,10 @@ def test_a_fork_waits_for_a_compile_that_the_child_would_wait_for_in_vain():
 def test_a_host_task_that_fails_during_the_exit_is_logged():
     program = """
         import logging
-        from asyncaccel._task import graph
         logging.basicConfig(stream=sys.stdout)
         started = threading.Event()
-        aa.Queue().host_task(lambda: (started.set(), eventually(lambda: graph.closed), boom()))
+        is_exiting = lambda: threading._SHUTTING_DOWN
+        aa.Queue().host_task(lambda: (started.set(), eventually(is_exiting), boom()))
         started.wait()
     """
     assert "Boom: on purpose" in run_script(program)

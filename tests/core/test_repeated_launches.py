@@ -1,4 +1,4 @@
-"""A launch that is like an earlier one takes a short way, and must behave as the first did."""
+"""A launch that is like an earlier one reuses its template, and must behave as the first did."""
 
 import gc
 import weakref
@@ -8,17 +8,12 @@ import pytest
 from support import Boom, add, boom, busy, shift_in
 
 import asyncaccel as aa
-from asyncaccel._backend.express import Express
 from asyncaccel.testing import held
 
 
 @aa.kernel
 def mark(index, x):
     x[index] += 1
-
-
-def is_express(task):
-    return isinstance(task._operation, Express)
 
 
 @pytest.mark.parametrize("options", [{}, {"block": 32, "grain": 3}, {"name": "n", "timed": True}])
@@ -39,7 +34,6 @@ def test_each_covers_its_own_extent(queue, shape, extents, options, is_held):
         expected[np.ix_(*(np.arange(n) if isinstance(n, int) else n for n in axes))] += 3
     with (held if is_held else busy)(queue):
         tasks = [queue.launch(mark, extent, x, **options) for extent in extents * 2]
-        assert all(map(is_express, tasks))
     np.testing.assert_array_equal(queue.to_host(x).wait(), expected)
     assert {task.name for task in tasks} == {options.get("name", "mark")}
     assert all(task.elapsed >= 0 for task in tasks if options.get("timed"))
@@ -72,7 +66,7 @@ def test_scalars_and_arrays_are_each_launchs_own(queue):
     x, y = queue.zeros(1), queue.zeros(1)
     with busy(queue):
         for array, digit in [(x, 1), (x, 1), (x, 2), (y, 2), (y, 2), (x, 3)]:
-            assert is_express(queue.launch(shift_in, 1, array, digit))
+            queue.launch(shift_in, 1, array, digit)
     assert [queue.to_host(each).wait()[0] for each in (x, y)] == [1123, 22]
 
 
@@ -81,7 +75,7 @@ def test_after_orders_and_skips(queue):
     with aa.Queue(queue.device) as other:
         with busy(other):
             first = other.launch(shift_in, 1, x, 1, after=queue.marker())
-            assert is_express(queue.launch(shift_in, 1, x, 2, after=[first]))
+            queue.launch(shift_in, 1, x, 2, after=[first])
         assert queue.to_host(x).wait().tolist() == [12]
         failed = other.host_task(boom)
         with pytest.raises(aa.DependencyError):
@@ -118,14 +112,14 @@ def test_extents_that_never_repeat_are_not_all_remembered(queue):
     for start in range(1500):
         queue.launch(kernel, range(start, start + 1), x)
     assert (queue.to_host(x).wait() == 1).all()
-    assert len(kernel.express) <= 1024
+    assert len(kernel.templates) <= 1024
 
 
 def test_a_signal_handlers_exception_is_not_taken_for_a_refusal(queue, monkeypatch):
     def interrupted(*args):
         raise Boom
 
-    monkeypatch.setattr(queue._backend, "express", interrupted)
+    monkeypatch.setattr(queue._backend, "lower_launch", interrupted)
     with pytest.raises(Boom):
         queue.launch(aa.kernel(mark.py_func), 1, queue.zeros(1))
 
@@ -144,5 +138,5 @@ def test_one_cannot_join_a_capture_of_its_queues_own_stream(queue):
         finally:
             stream.end_capture()
         with busy(queue):
-            assert is_express(queue.launch(add, 1, x, 1.0))
+            queue.launch(add, 1, x, 1.0)
     assert queue.to_host(x).wait().tolist() == [4]

@@ -184,7 +184,8 @@ def test_a_current_stream_of_another_gpu_is_refused(gpu, second_gpu):
 def test_a_stream_outside_the_primary_context_is_refused(gpu, monkeypatch):
     state = gpu.device._backend.gpu
     with monkeypatch.context() as patch:
-        patch.setattr(state, "context", state.context + 8)  # not every driver makes a second one
+        # Not every driver can make a second one.
+        patch.setattr(type(state), "context", state.context + 8)
         for device in (None, gpu.device):
             with pytest.raises(TypeError, match="primary context"):
                 aa.Queue(device, stream=gpu.native)
@@ -195,14 +196,15 @@ def test_a_negative_number_is_no_stream():
         aa.Queue(stream=-1)
 
 
-def test_a_stream_is_kept_until_the_task_that_follows_it(gpu, second_gpu):
+def test_a_recorded_copy_outlives_the_stream_that_it_had_to_follow(gpu, second_gpu):
     x, y = gpu.zeros(1), second_gpu.zeros(1)
+    second_gpu.drain().wait()
     with cupy.cuda.Device(1), cupy.cuda.Stream() as stream, gpu.record() as graph:
+        y.fill(7)
         gpu.memcpy(x, y)
-    alive = weakref.ref(stream)
     del stream
-    assert alive() is not None
-    gpu.replay(graph).wait()
+    gpu.replay(graph)
+    assert gpu.to_host(x).wait().tolist() == [7]
 
 
 def test_an_array_that_only_lends_its_shape_is_not_kept(gpu):

@@ -9,6 +9,7 @@ import pytest
 from support import add, busy, eventually, shift_in, turns, warm_up
 
 import asyncaccel as aa
+from asyncaccel._array import array_ref
 from asyncaccel._backend.cuda import driver, launch
 from asyncaccel._kernel.cuda import kernel_ptx
 from asyncaccel.testing import held
@@ -227,21 +228,16 @@ async def test_submitting_spares_the_capture_of_a_blocking_stream(gpu):
     assert x.tolist() == [6]
 
 
-def test_a_thread_without_a_context_can_pass_mapped_memory(gpu, monkeypatch):
+def test_a_thread_without_a_context_can_pass_mapped_memory(gpu):
     """The driver gives the device address of host memory only for the current context."""
-    contexts, lookup = [], driver.mapped_address
-    monkeypatch.setattr(
-        driver,
-        "mapped_address",
-        lambda at: contexts.append(driver._current_context()) or lookup(at),
-    )
     x = gpu.device.mapped(1)
     x[0] = 1
     with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(gpu._backend.mapped_pointer, array_ref(x)).result()
+        assert int(thread.submit(driver.call, driver.api.cuCtxGetCurrent).result())
+    with ThreadPoolExecutor(1) as thread:
         thread.submit(gpu.launch, add, 1, x, 1.0).result().wait()
     assert x[0] == 2
-    assert contexts
-    assert all(contexts)
 
 
 async def test_a_block_shrinks_to_what_the_kernels_registers_allow(gpu, monkeypatch):
@@ -323,7 +319,7 @@ def test_a_new_thread_keeps_the_context_of_the_first_gpu_only(second_gpu, index)
     def context_afterwards():
         with state.current():
             pass
-        return driver._current_context()
+        return int(driver.call(driver.api.cuCtxGetCurrent))
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(context_afterwards).result() == (0 if index else state.context)

@@ -144,7 +144,7 @@ def counting(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *a, **k: counts.update([name]) or function(*a, **k))
 
     class Tasks(Observer):
-        def submitting(self, task, order, after):
+        def submitted(self, task, order, after):
             counts.update([task.name])
 
     count(Channel, "send")
@@ -185,7 +185,7 @@ async def test_operations_declare_only_the_rows_that_they_touch(comm, queue):
     def touched(submit, shape):
         cells = np.arange(np.prod(shape)).reshape(shape)
         with held(queue):
-            sides = submit(cells, queue=queue)._operation.accesses()
+            sides = graph.info(submit(cells, queue=queue)).operation.accesses()
             return [{int(cell) for view in views for cell in view.flat} for views in sides]
 
     halo, sent, ghosts = await ring(comm), {0, 2, 4}, {6, 7, 8}
@@ -267,7 +267,7 @@ async def test_leaving_a_queue_on_an_error_does_not_wait_for_a_neighbour(comm, q
     async def fail_while_waiting():
         async with aa.Queue(queue.device) as doomed:
             receive = halo.recv_upper(doomed.zeros(N + 3), queue=doomed)
-            while receive._state != graph.SUSPENDED:
+            while graph.info(receive).state != graph.State.SUSPENDED:
                 await asyncio.sleep(0)
             assert "rows from rank 1" in str(aa.pending())
             boom()

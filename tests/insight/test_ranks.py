@@ -8,7 +8,7 @@ import pytest
 
 import asyncaccel as aa
 from asyncaccel._insight import clocks
-from asyncaccel._task.operation import current_rank
+from asyncaccel._task.protocols import current_rank
 
 
 @pytest.mark.ranks(3)

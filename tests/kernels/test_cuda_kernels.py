@@ -77,7 +77,7 @@ def test_a_reduction_can_be_captured_in_a_graph_and_repeated():
 
     with aa.Queue("cuda") as queue:
         x, out, stream = queue.zeros(5000), queue.empty(1), queue.native
-        work = queue._backend.reduce(advance, x.size, (x,), aa.SUM, out, None, None, queue._lane)
+        work = queue._backend.launch(queue._executor, advance, x.size, (x,), ops=aa.SUM, out=out)
         queue._submit(work).wait()
         stream.begin_capture()
         work.enqueue(stream.ptr)

@@ -3,7 +3,7 @@ import pytest
 from support import add
 
 import asyncaccel as aa
-from asyncaccel._backend.layout import View
+from asyncaccel._array import View
 from asyncaccel.testing import held
 
 

@@ -1,11 +1,12 @@
 """Failures in replays, and withdrawing them."""
 
 import asyncio
+import subprocess
 import threading
 
 import numpy as np
 import pytest
-from support import Boom, add, boom, busy, eventually, run_script, spin_until_set
+from support import Boom, add, boom, busy, eventually, script, spin_until_set
 
 import asyncaccel as aa
 from asyncaccel.testing import held
@@ -231,7 +232,7 @@ def test_checked_bounds_stop_a_replay(device, monkeypatch):
         assert queue.to_host(x).wait()[0] == 3
 
 
-def test_a_program_can_exit_in_the_middle_of_a_replay(device):
+def test_an_exception_ends_a_program_in_the_middle_of_a_replay(device):
     source = """
         queue = aa.Queue()
         x = queue.device.mapped(1)
@@ -240,6 +241,8 @@ def test_a_program_can_exit_in_the_middle_of_a_replay(device):
             queue.launch(add, 1, x, 1.0)
         queue.replay(graph, times=10**15)
         eventually(lambda: x[0])
-        print("leaving")
+        sys.excepthook = lambda *error: print("leaving")
+        boom()
     """
-    assert run_script(source, device) == "leaving\n"
+    done = subprocess.run(script(source, device), capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stdout, done.stderr) == (1, "leaving\n", "")

@@ -10,8 +10,8 @@ import asyncaccel as aa
 from asyncaccel import _native
 from asyncaccel._kernel.access import Access
 from asyncaccel._kernel.access_source import const_pointers
-from asyncaccel._kernel.extents import regular
 from asyncaccel._kernel.spec import KernelSpec
+from asyncaccel._task import graph
 from asyncaccel.testing import held
 
 RECORD = np.dtype([("size", float), ("place", float, 3)])
@@ -113,7 +113,8 @@ BODIES = {
 
 
 def written(function, args, extent=4):
-    hidden_params = _native.pack((regular(extent)[0],))[0]
+    axes = tuple((0, size) for size in extent) if isinstance(extent, tuple) else (0, extent)
+    hidden_params = _native.pack((axes,))[0]
     spec = KernelSpec(function, _native.pack(args)[0])
     return Access(spec.body, spec.arguments, hidden_params).written
 
@@ -140,7 +141,9 @@ def accesses_of(submit, queue):
     """The shapes that the task reads and writes."""
     with held(queue):
         task = submit()
-        found = [[array.shape for array in arrays] for arrays in task._operation.accesses()]
+        found = [
+            [array.shape for array in arrays] for arrays in graph.info(task).operation.accesses()
+        ]
     task.wait()
     return found
 
@@ -172,7 +175,7 @@ def test_a_declaration_narrows_the_access_and_still_passes_the_whole_array(queue
     found = accesses_of(
         lambda: queue.launch_reduce(gather, 3, pair, scale, op=aa.MAX, out=size), queue
     )
-    assert found == [[(3,), (1,)], [(3,), (1, 1)]]
+    assert found == [[(3,), (1,)], [(1, 1), (3,)]]
     assert queue.to_host(y).wait().tolist() == [2, 4, 6, 0, 0, 0, 0, 0]
     assert queue.to_host(size).wait() == 9
 

@@ -8,6 +8,7 @@ import pytest
 from support import add
 
 import asyncaccel as aa
+from asyncaccel._task import graph
 
 
 @aa.kernel
@@ -103,7 +104,7 @@ def test_communication_takes_a_priority_on_a_scheduler_only(device):
         gate = threading.Event()
         opened = scheduler.host_task(gate.wait)
         total = comm.allreduce(1, queue=scheduler, priority=-1, after=opened)
-        priority = scheduler._group.priority_of(total)
+        priority = graph.info(total).priority
         gate.set()
         with pytest.raises(TypeError, match="needs a Scheduler"):
             comm.barrier(priority=-1)

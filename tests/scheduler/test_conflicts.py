@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from asyncaccel._queue import conflicts
-from asyncaccel._queue.conflicts import Conflicts, footprint
-from asyncaccel._queue.region_index import RegionIndex
-from asyncaccel._queue.regions import Layout, region_of
+from asyncaccel._array import region_of
+from asyncaccel._array.region_index import RegionIndex
+from asyncaccel._array.regions import Layout
+from asyncaccel._queue import ordering
+from asyncaccel._queue.ordering import Conflicts, footprint
 
 MEMORY = np.zeros(720, np.int16)
 SHAPES = [(720,), (24, 30), (30, 24), (8, 9, 10), (4, 6, 30), (3, 4, 5, 12)]
@@ -77,8 +78,8 @@ class Item:
 
 @pytest.mark.parametrize("seed", range(8))
 def test_work_follows_all_that_it_conflicts_with_and_nothing_else(seed, monkeypatch):
-    monkeypatch.setattr(conflicts, "_CROWD", 2)
-    monkeypatch.setattr(conflicts, "_SPARE_RECORDS", 8)
+    monkeypatch.setattr(ordering, "CROWD", 2)
+    monkeypatch.setattr(ordering, "SPARE_RECORDS", 8)
     choose, live = random.Random(seed), []
 
     def join(earlier):

@@ -33,7 +33,7 @@ def x(queue):
 
 def let_end(task):
     """Wait without telling the checker."""
-    eventually(lambda: task._state == graph.SETTLED)
+    eventually(lambda: graph.is_settled(task))
 
 
 def test_a_race_names_both_tasks_their_lines_the_array_and_the_cure(queue, other, x):
@@ -111,7 +111,7 @@ def test_a_refused_task_leaves_its_queue_as_it_was(kind, other, x):
         with pytest.raises(aa.RaceError):
             queue.launch(shift_in, 8, x, 9)
         assert queue.statistics() == before
-        assert queue.launch(shift_in, 4, x[:4], 2)._predecessors[0] is first
+        assert graph.info(queue.launch(shift_in, 4, x[:4], 2)).predecessors[0] is first
     assert other.to_host(x).wait().tolist() == [12] * 4 + [0] * 4
 
 

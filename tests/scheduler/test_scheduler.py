@@ -44,7 +44,7 @@ def fetch(scheduler, array):
 
 
 def is_held(task):
-    return task._state == graph.HELD
+    return graph.info(task).state == graph.State.HELD
 
 
 def test_readers_pass_each_other_and_a_writer_waits_for_them(scheduler):
@@ -119,7 +119,7 @@ def test_without_inference_a_new_array_is_still_filled_first(device):
     with aa.Scheduler(device, infer=False) as scheduler, held(scheduler):
         x = scheduler.full(1 << 16, 3.0)
         (filling,) = [task for task in scheduler._group.unfinished if task.name == "fill"]
-        assert filling in scheduler.to_host(x[-2:])._predecessors
+        assert filling in graph.info(scheduler.to_host(x[-2:])).predecessors
 
 
 @needs_concurrent_streams
@@ -178,8 +178,8 @@ def test_every_call_takes_a_priority(scheduler):
             scheduler.host_task(sum, out, priority=-1),
             scheduler.launch_reduce(item, 2, x, priority=-1),
         ]
-        assert {scheduler._group.priority_of(task) for task in tasks} == {-1}
-        assert scheduler._group.priority_of(scheduler.marker()) == 0
+        assert {graph.info(task).priority for task in tasks} == {-1}
+        assert graph.info(scheduler.marker()).priority == 0
     assert aa.all_of(tasks).wait()[-2:] == [-6, -6]
 
 
@@ -256,7 +256,7 @@ def test_crowds_of_tasks_are_joined_and_keep_their_order(scheduler, fails):
             for k in range(40):
                 scheduler.launch(add, 1, x[k : k + 1], 1.0)
             tasks = [scheduler.launch(copy, 40, x, row) for row in seen]
-        assert max(len(task._predecessors) for task in tasks) < 4
+        assert max(len(graph.info(task).predecessors) for task in tasks) < 4
     if fails:
         with pytest.raises(Boom):
             scheduler.drain().wait()

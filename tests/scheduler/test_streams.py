@@ -7,6 +7,7 @@ import pytest
 from support import add, busy, warm_up
 
 import asyncaccel as aa
+from asyncaccel._task import graph
 from asyncaccel.testing import held
 
 
@@ -17,13 +18,10 @@ def needs_cuda(device):
 
 
 @pytest.fixture
-def stream_waits(monkeypatch, needs_cuda):
-    """The arguments of each wait of a stream for an event."""
-    from asyncaccel._backend.cuda import driver
-
-    calls, wait = [], driver.stream_wait_event
-    monkeypatch.setattr(driver, "stream_wait_event", lambda *a: (calls.append(a), wait(*a)))
-    return calls
+def stream_waits(needs_cuda):
+    """Gives how many times a stream has been made to wait for an event."""
+    cudasim = pytest.importorskip("cudasim", reason="counts the simulated driver's calls")
+    return lambda: cudasim.counts().get("cuStreamWaitEvent", 0)
 
 
 @pytest.mark.parametrize("chains", [3, 20])
@@ -33,16 +31,16 @@ def test_each_chain_keeps_to_one_stream_and_waits_for_no_other(device, chains, i
         warm_up(scheduler)
         arrays = [scheduler.zeros(1) for _ in range(chains)]
         scheduler.drain().wait()
-        stream_waits.clear()
+        before = stream_waits()
         links = [[None] for _ in arrays]
         with held(scheduler):
             for x, chain in [*zip(arrays, links, strict=True)] * 5:
                 after = None if infer else chain[-1]
                 chain.append(scheduler.launch(add, 1, x, 1.0, after=after))
-    streams = [{task._lane.pointer for task in chain[1:]} for chain in links]
+    streams = [{graph.info(task).executor.pointer for task in chain[1:]} for chain in links]
     assert all(len(used) == 1 for used in streams)
     assert len(set().union(*streams)) == min(chains, 8)
-    assert not stream_waits
+    assert stream_waits() == before
 
 
 def test_a_stream_waits_once_for_work_that_many_of_its_tasks_follow(device, stream_waits):
@@ -50,10 +48,10 @@ def test_a_stream_waits_once_for_work_that_many_of_its_tasks_follow(device, stre
         x = scheduler.zeros((10, 1))
         scheduler.drain().wait()
         with busy(scheduler) as spinning:
-            stream_waits.clear()
+            before = stream_waits()
             for row in x:
                 scheduler.launch(add, 1, row, 1.0, after=spinning)
-            assert len(stream_waits) == 1
+            assert stream_waits() == before + 1
 
 
 def test_an_urgent_task_gets_an_urgent_stream(scheduler):
@@ -63,7 +61,9 @@ def test_an_urgent_task_gets_an_urgent_stream(scheduler):
     assert scheduler.call(priority, priority=-1).wait() < scheduler.call(priority).wait()
 
 
-def test_a_task_waits_for_a_kernel_that_overtook_a_call_on_their_stream(device, monkeypatch):
+def test_a_task_waits_for_a_kernel_that_overtook_a_call_on_their_stream(
+    device, monkeypatch, stream_waits
+):
     from asyncaccel._backend.cuda.calls import StreamCall
 
     recorded, may_return = threading.Event(), threading.Event()
@@ -78,10 +78,11 @@ def test_a_task_waits_for_a_kernel_that_overtook_a_call_on_their_stream(device, 
             recorded.wait()
             kernel = scheduler.launch(add, 1, x, 1.0)
             may_return.set()
+            before = stream_waits()
             follower = other.marker(after=(calling, kernel))
-            while follower._job is None:
+            while not graph.info(follower).is_on_device:
                 follower.done()
-            assert other._lane in kernel._handle.awaited_by
+            assert stream_waits() == before + 2
 
 
 def test_an_array_from_a_stream_ordered_allocator_is_valid_on_every_stream(scheduler):

@@ -5,59 +5,76 @@ from __future__ import annotations
 import os
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._task import HostCall, Operation, progress
-from ..arrays import Array
-from ..device import PITCH_BYTES, Backend, DeviceLane, MemoryInfo
+from ... import _native
+from ..._array import Array, ArrayRef
+from ..._native import CpuExecutor, CpuGraphLaunch, LaunchConfig, Template, Work
+from ..._task import Executor, HostCall, Operation
+from ..._task.threads import host_threads
+from ..checks import clamped_priority
+from ..device import PITCH_BYTES, Backend, ExecutorPool, MemoryInfo
+from ..device_graph import DeviceGraph, GraphNode
 from ..placement import default_threads, placement
-from . import copies, program
-from . import launch as kernels
-from .lane import CpuLane
-from .spread import CpuSpread
+from . import lowering
 
 #: Filling less than this at once is quicker than submitting a task.
 _FILL_AT_ONCE_BYTES = 1 << 17
 
-_MARKER, _PLACEHOLDER = copies.Marker(), copies.Placeholder()
+
+class _CpuGraph(DeviceGraph):
+    """One job of the runtime runs all its passes."""
+
+    most_passes = 2**63 - 1
+
+    def __init__(self, nodes: Sequence[GraphNode], threads: int, width: int) -> None:
+        if width == 1:  # one at a time, even where the graph allows more
+            nodes = [node._replace(earlier=(k - 1,) if k else ()) for k, node in enumerate(nodes)]
+        self._graph = _native.CpuGraph(nodes, threads, max(threads, width))
+
+    def launch(self, passes: int, priority: int) -> Work:
+        return CpuGraphLaunch(self._graph, passes, clamped_priority(priority))
+
+    def withdraw_rest(self, launch: Work) -> bool:
+        return cast(CpuGraphLaunch, launch).withdraw_rest()
+
+    def culprit(self, launch: Work) -> tuple[int, int] | None:
+        return cast(CpuGraphLaunch, launch).culprit()
 
 
 class CpuBackend(Backend):
     kind = "cpu"
     xp = np
+    is_host = True
     index = None
     warp_size = 1
 
-    launch = staticmethod(kernels.launch)
-    reduce = staticmethod(kernels.reduce)
-    compile = staticmethod(kernels.compile)
-    make_ready = staticmethod(program.make_ready)
-    stretch = staticmethod(program.stretch)
-
     @cached_property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
         return model[1] if model else platform.machine()
 
-    def open_lane(
-        self, priority: int = 0, *, threads: int | None = None, stream: Any = None
-    ) -> DeviceLane:
+    def open_executor(
+        self, priority: int = 0, *, threads: int | None = None, stream: object = None
+    ) -> Executor:
         if stream is not None:
             raise TypeError("a CPU queue cannot adopt a stream; ask for a CUDA device")
-        share = default_threads()
-        progress.cores = share * placement().ranks_per_process
-        return CpuLane(self, priority, threads or share)
+        where = placement()
+        share = default_threads(where)
+        _native.set_own_cores(share * where.ranks_per_process)
+        return CpuExecutor(self, clamped_priority(priority), threads or share)
 
-    def open_spread(self, width: int | None, threads: int | None) -> CpuSpread:
+    def open_pool(self, width: int | None, threads: int | None) -> ExecutorPool:
         # Never a width of 1 unasked: a short task must be able to pass a long one.
-        return CpuSpread(self, width or max(2, default_threads()), threads or default_threads())
+        share = default_threads(placement())
+        return ExecutorPool(CpuExecutor(self, 0, threads or share, width or max(2, share)))
 
     def memory_info(self) -> MemoryInfo:
         page = os.sysconf("SC_PAGE_SIZE")
@@ -73,61 +90,53 @@ class CpuBackend(Backend):
 
     pinned = scratch
 
-    def empty(self, lane: DeviceLane, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def empty(self, executor: Executor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
 
     def empty_aligned(
-        self, lane: DeviceLane, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self, executor: Executor, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Array:
         memory = np.empty(prod(shape) * dtype.itemsize + PITCH_BYTES, np.uint8)
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % PITCH_BYTES)
 
     def full(
-        self, lane: DeviceLane, shape: tuple[int, ...], item: NDArray[Any]
+        self, executor: Executor, shape: tuple[int, ...], item: NDArray[Any]
     ) -> tuple[Array, Operation | None]:
         if not any(item.tobytes()):
             return np.zeros(shape, item.dtype), None
         array = np.empty(shape, item.dtype)
-        if array.nbytes > _FILL_AT_ONCE_BYTES:
+        if array.nbytes > _FILL_AT_ONCE_BYTES and not host_threads.is_current():
             return array, self.fill(array, item)
         array[...] = item
         return array, None
 
-    def upload(self, lane: DeviceLane, snapshot: NDArray[Any]) -> tuple[Array, Operation | None]:
+    def upload(self, executor: Executor, snapshot: NDArray[Any]) -> tuple[Array, Operation | None]:
         return snapshot, None
 
-    def copy(
-        self, dst: Array, src: Array, *, fresh: bool = False, result: Array | None = None
-    ) -> Operation:
-        return copies.copy(_on_host(dst), _on_host(src), result)
+    def view(
+        self, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
+    ) -> Array:
+        return np.ndarray(shape, dtype, array, 0, strides)
 
-    def copy_rows(
+    def lower_launch(self, config: LaunchConfig) -> Template:
+        return lowering.lower_launch(config)
+
+    def lower_copy(
         self,
-        dst: Array,
-        src: Array,
-        *,
-        dst_rows: Array | None = None,
-        src_rows: Array | None = None,
-    ) -> Operation:
-        return copies.Copy("copy_rows", dst, src, None, dst_rows, src_rows)
+        dst: ArrayRef,
+        src: ArrayRef,
+        rows: int | None,
+        may_overlap: bool,
+        fresh: bool,
+        result: object,
+    ) -> Template | Operation:
+        return lowering.lower_copy(dst, src, rows, may_overlap, result)
 
-    def fill(self, array: Array, item: NDArray[Any]) -> Operation:
-        return copies.Copy("fill", _on_host(array), item)
+    def lower_fill(self, dst: ArrayRef, item: NDArray[Any], period: int) -> Template:
+        return lowering.lower_fill(dst)
 
-    def marker(self) -> Operation:
-        return _MARKER
-
-    def placeholder(self) -> Operation:
-        return _PLACEHOLDER
+    def device_graph(self, nodes: Sequence[GraphNode], executor: Executor) -> DeviceGraph:
+        return _CpuGraph(nodes, executor.threads, cast(CpuExecutor, executor).width)
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Operation:
         return HostCall(function, args)
-
-
-def _on_host(array: Array) -> NDArray[Any]:
-    if not isinstance(array, np.ndarray):
-        raise TypeError(
-            f"the array is on cuda:{array.device.id} and the queue on the CPU; "
-            "use a queue of that GPU, which can copy in any direction"
-        )
-    return array

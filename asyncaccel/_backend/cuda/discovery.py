@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from ..._task.errors import DeviceError
+from ..._errors import DeviceError
 from ..device import Backend
 
 _INSTALL = "install asyncaccel with the extra `cuda13`, or `cuda12` for drivers before 580"
@@ -14,13 +14,15 @@ def find_backends() -> list[Backend]:
     # The driver comes first: without one, the time to import CuPy is wasted.
     try:
         from . import driver
-    except OSError as error:
-        raise DeviceError(f"no NVIDIA driver was found ({error})") from None
-    except AttributeError as error:
-        raise DeviceError(
-            f"the NVIDIA driver is too old ({error}); it takes 550 or later"
-        ) from None
-    driver.init(0)
+
+        driver.call(driver.api.cuInit, 0)
+    except ImportError as error:
+        raise DeviceError(f"CUDA's packages are missing ({error}); {_INSTALL}") from None
+    except DeviceError:
+        raise
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise DeviceError(f"no NVIDIA driver was found ({reason})") from None
     try:
         import cupy
 
@@ -34,6 +36,6 @@ def find_backends() -> list[Backend]:
     if find_spec("numba_cuda") is None:
         raise DeviceError(f"numba-cuda, which compiles kernels, is missing; {_INSTALL}")
 
-    from .backend import CudaBackend
+    from .backend import open_backends
 
-    return [CudaBackend(index) for index in range(count)]
+    return list(open_backends(count))

@@ -3,46 +3,62 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from typing import Any
 
 import cupy
 import numpy as np
 
 from ... import _native
-from ..._kernel.signature import C_CONTIGUOUS, F_CONTIGUOUS, READ_ONLY
-from ..._task.stand_in import stand_in
-from ..layout import View
-from ..select import cuda_backends, device
+from ..._array import Array, array_ref
+from ..._native import StreamState
+from ..placement import placement
 from . import driver
-from .alignment import check_aligned
-from .protocols import Export, ReadOnlyMemory, WithoutStream
+from .gpu import Gpu, gpus
 
 _PER_THREAD_STREAM = 2
-_BUSY, _CAPTURING = 1, 2
-_PooledMemory = cupy.cuda.memory.PooledMemory
-_current_device = driver.bind("cuCtxGetDevice", ctypes.c_void_p)
+
+_VERSIONED = b"dltensor_versioned"
+#: Where a `DLManagedTensorVersioned` has its flags. Writes to a copy would be lost.
+_FLAGS_AT, _READ_ONLY_OR_COPIED = 24, 1 | 2
+_CAPSULE_AND_NAME = ctypes.py_object, ctypes.c_char_p
+_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, *_CAPSULE_AND_NAME)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, *_CAPSULE_AND_NAME)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
-class Noticed(threading.local):
-    """What this thread's next task has to take care of, found while its arguments were read."""
+class _ForeignMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    """Another library's memory, with what CuPy's arrays cannot say of it."""
 
-    def __init__(self) -> None:
-        #: (GPU, stream) on which an argument may still be written.
-        self.streams: list[tuple[int, int]] = []
-        #: Arrays whose memory is not CuPy's pool's: freeing it may wait for the whole device.
-        self.unpooled: list[Any] = []
+    is_read_only: bool
+    #: The GPU and the stream that a task must wait for before it uses the memory.
+    stream_of_writer: tuple[int, int] | None
 
 
-noticed = Noticed()
+class _WithoutStream:
+    """Keeps CuPy from waiting on the host for the stream that an array names."""
+
+    def __init__(self, owner: object, interface: dict[str, Any]) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = {**interface, "stream": None}
 
 
-class FreedOffLoop:
-    def __init__(self, objects: object) -> None:
-        self._objects, self._discard = objects, stand_in.discarded.append
+class _Export:
+    """Notes the flags of a DLPack export, which CuPy ignores."""
 
-    def __del__(self) -> None:
-        self._discard(self._objects)
+    is_read_only = False
+
+    def __init__(self, owner: Any) -> None:
+        self._owner, self.__dlpack_device__ = owner, owner.__dlpack_device__
+
+    def __dlpack__(self, **options: object) -> object:
+        capsule = self._owner.__dlpack__(**options)
+        if _is_capsule(capsule, _VERSIONED):
+            flags = ctypes.c_uint64.from_address(_open_capsule(capsule, _VERSIONED) + _FLAGS_AT)
+            self.is_read_only = bool(flags.value & _READ_ONLY_OR_COPIED)
+        return capsule
 
 
 class Borrowed:
@@ -55,38 +71,31 @@ class Borrowed:
         return 0, self.ptr
 
 
-def device_array(value: Any) -> Any:
+def device_array(value: Any) -> Array:
     """A CuPy array over the memory of `value`."""
     if isinstance(value, cupy.ndarray):
-        array = value
-    else:
-        take = _from_dlpack if hasattr(value, "__dlpack__") else _from_interface
-        try:
-            array, is_read_only = take(value)
-        except BufferError:  # DLPack has no records, and counts strides in whole elements
-            if not hasattr(value, "__cuda_array_interface__"):
-                raise
-            array, is_read_only = _from_interface(value)
-        if is_read_only:
-            start = array.data
-            memory = ReadOnlyMemory(start.ptr, array.nbytes, array, start.device_id)
-            start = cupy.cuda.MemoryPointer(memory, 0)
-            array = cupy.ndarray(array.shape, array.dtype, start, array.strides)
-    if type(array.data.mem) is not _PooledMemory:
-        noticed.unpooled.append(array)
-    return array
+        return value
+    take = _from_dlpack if hasattr(value, "__dlpack__") else _from_interface
+    try:
+        array, is_read_only, stream = take(value)
+    except BufferError:  # DLPack has no records, and counts strides in whole elements
+        if not hasattr(value, "__cuda_array_interface__"):
+            raise
+        array, is_read_only, stream = _from_interface(value)
+    memory = _ForeignMemory(array.data.ptr, array.nbytes, array, array.data.device_id)
+    memory.is_read_only, memory.stream_of_writer = is_read_only, stream
+    return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0), array.strides)
 
 
-def _from_dlpack(value: Any) -> tuple[Any, bool]:
-    backend: Any = cuda_backends()[value.__dlpack_device__()[1]]
+def _from_dlpack(value: Any) -> tuple[Array, bool, tuple[int, int] | None]:
+    gpu = gpus[value.__dlpack_device__()[1]]
     # The producer makes the current stream wait for its own.
-    with backend.gpu.current(backend.import_stream):
-        array = cupy.from_dlpack(export := Export(value))
-    noticed.streams.append((backend.index, backend.import_stream.ptr))
-    return array, export.is_read_only
+    with gpu.current(gpu.import_stream):
+        array = cupy.from_dlpack(export := _Export(value))
+    return array, export.is_read_only, (gpu.index, gpu.import_stream.ptr)
 
 
-def _from_interface(value: Any) -> tuple[Any, bool]:
+def _from_interface(value: Any) -> tuple[Array, bool, tuple[int, int] | None]:
     interface = value.__cuda_array_interface__
     pointer, is_read_only = interface["data"]
     if pointer:
@@ -97,71 +106,23 @@ def _from_interface(value: Any) -> tuple[Any, bool]:
                 f"{pointer:#x}, which is not CUDA's memory; pass host data as a NumPy array"
             )
     # An empty array has no address that would tell its GPU.
-    backend: Any = cuda_backends()[attributes.device] if pointer else device("cuda")._backend
-    with backend.gpu.current():
-        array = cupy.asarray(WithoutStream(value, interface))
-    if (stream := interface.get("stream")) is not None:
-        # CuPy, for one, names the current GPU's stream wherever the array is.
-        index = device_of_stream(stream)
-        noticed.streams.append((backend.index if index is None else index, stream))
-    return array, is_read_only
+    gpu = gpus[attributes.device if pointer else placement().node_rank % len(gpus)]
+    with gpu.current():
+        array = cupy.asarray(_WithoutStream(value, interface))
+    if (stream := interface.get("stream")) is None:
+        return array, is_read_only, None
+    # CuPy, for one, names the current GPU's stream wherever the array is.
+    return array, is_read_only, ((gpu_of_stream(stream) or gpu).index, stream)
 
 
-def notice_current_stream(index: int) -> None:
-    """Have this thread's next task follow its current stream on GPU `index`."""
-    stream = cupy.cuda.get_current_stream(index)
-    noticed.streams.append((index, stream.ptr))
-    if stream.ptr > _PER_THREAD_STREAM:
-        noticed.unpooled.append(stream)  # that task may come after the caller has let go of it
-
-
-def describe(index: int, array: Any) -> tuple[Any, ...]:
-    """An array as `_native.pack` takes it, for a kernel on GPU `index`.
-
-    `LookupError` if it has yet to go through `as_array`.
-    """
+def is_unpooled(array: object) -> bool:
+    """Whether it may be device memory that is not from CuPy's pool."""
     if isinstance(array, cupy.ndarray):
-        memory, dtype = array.data, array.dtype
-        if memory.device_id != index and memory.ptr:
-            raise TypeError(
-                f"an array of shape {array.shape} is on cuda:{memory.device_id} and the queue on "
-                f"cuda:{index}; move it with queue.memcpy"
-            )
-        flags = array._c_contiguous * C_CONTIGUOUS + array._f_contiguous * F_CONTIGUOUS
-        if memory.ptr % dtype.alignment or not flags or dtype.names:
-            check_aligned(array, memory.ptr)
-        if (kind := type(memory.mem)) is not _PooledMemory:
-            noticed.unpooled.append(array)
-            flags += READ_ONLY * (kind is ReadOnlyMemory)
-        return dtype, flags, memory.ptr, array.shape, array.strides
-    if not isinstance(array, np.ndarray):
-        raise LookupError(type(array))
-    backend: Any = cuda_backends()[index]
-    with backend.gpu.current():
-        view = reachable_view(array)
-    if view is None:
-        raise TypeError(
-            f"a NumPy array of shape {array.shape} is in host memory, which cuda:{index} cannot "
-            "reach; pass queue.to_device(array), or allocate it with device.mapped"
-        )
-    check_aligned(array, view.pointer)
-    flags = _native.pack((array,))[0][2]
-    return array.dtype, flags, view.pointer, array.shape, array.strides
+        return bool(array_ref(array).flags & _native.UNPOOLED)
+    return not isinstance(array, np.ndarray)
 
 
-def reachable_view(array: Any) -> View | None:
-    """The array as kernels address it; None unless it lies within one page-locked allocation."""
-    view = View.of(array)
-    if not isinstance(array, np.ndarray) or array.size == 0:
-        return view
-    low, high = view.bounds()
-    start, allocation = driver.mapped_address(low)
-    if not start or driver.mapped_address(high - 1) != (start + high - 1 - low, allocation):
-        return None
-    return view._replace(pointer=start + view.pointer - low)
-
-
-def stream_pointer(stream: Any) -> int:
+def _stream_pointer(stream: object) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     if isinstance(stream, int) and not isinstance(stream, bool) and 0 <= stream < 2**64:
@@ -171,9 +132,9 @@ def stream_pointer(stream: Any) -> int:
     )
 
 
-def as_stream(stream: Any) -> Any:
+def as_stream(stream: object) -> Any:
     """A CuPy stream that keeps `stream` alive."""
-    if stream_pointer(stream) == _PER_THREAD_STREAM:
+    if _stream_pointer(stream) == _PER_THREAD_STREAM:
         raise ValueError(
             "a queue works from several threads, so it cannot adopt a per-thread stream"
         )
@@ -182,41 +143,38 @@ def as_stream(stream: Any) -> Any:
     return cupy.cuda.Stream.from_external(Borrowed(stream) if isinstance(stream, int) else stream)
 
 
-def device_of_stream(stream: Any) -> int | None:
-    """The GPU that a stream belongs to; None for the default stream, which each GPU has."""
-    pointer = stream_pointer(stream)
+def gpu_of_stream(stream: object) -> Gpu | None:
+    """None for the default stream, which each GPU has."""
+    pointer = _stream_pointer(stream)
     if pointer <= _PER_THREAD_STREAM:
         return None
-    context, index = _context_of(pointer), ctypes.c_int()
-    entered = driver.enter(context)
+    context = _context_of(pointer)
+    driver.call(driver.api.cuCtxPushCurrent, context)
     try:
-        _current_device(ctypes.byref(index))
+        gpu = gpus[int(driver.call(driver.api.cuCtxGetDevice))]
     finally:
-        if entered:
-            driver.leave()
-    backend: Any = cuda_backends()[index.value]
-    if context != backend.gpu.context:
+        driver.call(driver.api.cuCtxPopCurrent)
+    if context != gpu.context:
         raise TypeError(
-            f"stream {pointer:#x} belongs to a context of its own on cuda:{index.value}, which "
+            f"stream {pointer:#x} belongs to a context of its own on cuda:{gpu.index}, which "
             "cannot share CuPy's kernels and events; create it in that GPU's primary context"
         )
-    return index.value
+    return gpu
 
 
 def _context_of(stream: int) -> int:
-    context = ctypes.c_void_p()
-    driver.stream_context(stream, ctypes.byref(context))
-    return context.value or 0
+    return int(driver.call(driver.api.cuStreamGetCtx, stream))
 
 
-def is_busy(context: int, stream: int) -> bool:
-    """Whether a stream has unfinished work. Refuses one that cannot take our event."""
-    state = _native.stream_state(context, stream)
-    if state == _CAPTURING:
-        raise driver.capture_error("the current CuPy stream")
-    if state == _BUSY and stream > _PER_THREAD_STREAM and _context_of(stream) != context:
+def is_busy(index: int, stream: int) -> bool:
+    """Whether a stream of that GPU has unfinished work. Refuses one that cannot take our event."""
+    gpu = gpus[index]
+    state = gpu.stream_state(stream)
+    if state == StreamState.CAPTURING:
+        raise _native.capture_error("the current CuPy stream")
+    if state == StreamState.BUSY and (owner := gpu_of_stream(stream)) and owner is not gpu:
         raise TypeError(
-            f"the current CuPy stream belongs to cuda:{device_of_stream(stream)}, but was made "
+            f"the current CuPy stream belongs to cuda:{owner.index}, but was made "
             "current on another GPU; enter its own `cupy.cuda.Device` first"
         )
-    return state == _BUSY
+    return state == StreamState.BUSY

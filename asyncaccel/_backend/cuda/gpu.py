@@ -1,35 +1,41 @@
-"""The state that all lanes of one GPU share: its context, pools, clock and fault."""
+"""What all queues of one GPU share: its context, properties, streams and pooled memory."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
+from math import prod
 from typing import Any
 
 import cupy
+import numpy as np
+from numpy.typing import NDArray
 
 from ... import _native
-from ..._task import Task, graph
-from ..._task.errors import DeviceError
-from ..._task.failure import Failure
-from . import driver
+from ..._array import Array
+from ..._errors import DeviceError
+from ..._task import BackgroundInit
+from ..device import MemoryInfo
+from . import driver, staging
 
-_CLOCK_RESET_SECONDS = 1.0
+#: Every GPU that the process sees, by its number.
+gpus: list[Gpu] = []
 
 
 class _Current:
-    __slots__ = ("_context", "_entered", "_mode", "_previous", "_stream")
+    __slots__ = ("_entered", "_gpu", "_mode", "_previous", "_stream")
 
-    def __init__(self, context: int, stream: Any) -> None:
-        self._context, self._stream = context, stream
+    def __init__(self, gpu: Gpu, stream: Any) -> None:
+        self._gpu, self._stream = gpu, stream
         self._mode: int | None = None
         self._previous: Any = None
 
     def __enter__(self) -> None:
-        self._entered = driver.enter(self._context)
+        self._entered = self._gpu.enter()
         try:
             # Otherwise an allocation or a wait here would ruin another thread's graph capture.
-            self._mode = driver.exchange_capture_mode(driver.CAPTURE_MODE_RELAXED)
+            self._mode = self._gpu.exchange_capture_mode()
             if self._stream is not None:
                 previous = cupy.cuda.get_current_stream()
                 self._stream.__enter__()
@@ -44,69 +50,30 @@ class _Current:
                 self._stream.__exit__(None, None, None)
                 self._previous.use()  # leaving a `with` forgets a stream that was set by `use`
             if self._mode is not None:
-                driver.exchange_capture_mode(self._mode)
+                self._gpu.exchange_capture_mode(self._mode)
         finally:
             if self._entered:
-                driver.leave()
+                self._gpu.leave()
 
 
-class Gpu:
+class Gpu(_native.Context):
     def __init__(self, index: int) -> None:
-        self.index = index
-        #: Why the device is unusable, once it is.
-        self.fault: str | None = None
-        #: What tasks held when the device faulted. It may be in use, so it is never freed.
-        self.stranded: list[object] = []
+        super().__init__(index)
         #: Streams are never destroyed: CuPy's pool caches blocks for each, and would strand them.
         self.streams: list[Any] = []
         self.spare_streams: defaultdict[int, list[tuple[Any, _native.Worker]]] = defaultdict(list)
-        self.spare_events: dict[bool, list[int]] = {False: [], True: []}
-        self._clock: tuple[int, float] | None = None
+        #: The kernel of `strided.cu`, once something has needed it.
+        self.strided_kernel: BackgroundInit[Any] | None = None
+        self._scratch_pool = cupy.cuda.MemoryPool()
+        #: Scratch of reductions that have ended, by whether it is pinned, its length and its dtype.
+        self._spare_scratch: dict[tuple[bool, int, np.dtype[Any]], list[Array]] = {}
 
-    @cached_property
-    def context(self) -> int:
-        """Made on first use, so that a rank never touches its neighbours' GPUs."""
-        return driver.primary_context(self.index)
+    def retain(self) -> int:
+        return int(driver.call(driver.api.cuDevicePrimaryCtxRetain, self.index))
 
     def current(self, stream: Any = None) -> _Current:
         """Make this GPU and `stream` current for CuPy and the driver. Never across an await."""
-        return _Current(self.context, stream)
-
-    def new_worker(self) -> _native.Worker:
-        """A callback thread for this GPU's events."""
-        prologue = (
-            (driver.address("cuCtxSetCurrent"), self.context, False),
-            (
-                driver.address("cuThreadExchangeStreamCaptureMode"),
-                driver.CAPTURE_MODE_RELAXED,
-                True,
-            ),
-        )
-        return _native.Worker(prologue=prologue)
-
-    def take_event(self, timed: bool) -> int:
-        """An event from the pool. The context must be current."""
-        try:
-            return self.spare_events[timed].pop()
-        except IndexError:
-            flags = driver.EVENT_BLOCKING_SYNC | (0 if timed else driver.EVENT_DISABLE_TIMING)
-            return driver.create(driver.create_event, flags)
-
-    def read_clock(self, start: int, end: int, host_time: float) -> tuple[float, float]:
-        """The times of two finished timing events, which go back to the pool.
-
-        CUDA gives only differences, in single precision, so we measure from a recent event whose
-        time we know. The first one is taken to have happened at `host_time`.
-        """
-        reference, reference_time = self._clock or (end, host_time)
-        ended = reference_time + driver.seconds_between(reference, end)
-        started = ended - driver.seconds_between(start, end)
-        if self._clock is None or ended - reference_time > _CLOCK_RESET_SECONDS:
-            self.spare_events[True] += [start, reference] if self._clock else [start]
-            self._clock = (end, ended)
-        else:
-            self.spare_events[True] += [start, end]
-        return started, ended
+        return _Current(self, stream)
 
     def fault_error(self) -> DeviceError:
         return DeviceError(
@@ -114,20 +81,85 @@ class Gpu:
             "process; ASYNCACCEL_CHECK=1 on the CPU, or compute-sanitizer, finds bad indices"
         )
 
-    def check_usable(self) -> None:
-        if self.fault:
-            raise self.fault_error()
+    @cached_property
+    def properties(self) -> dict[str, Any]:
+        return dict(cupy.cuda.runtime.getDeviceProperties(self.index))
 
-    def declare_fault(self, cause: str) -> None:
-        """Fail every pending task of this GPU. The graph's lock must be held."""
-        self.fault = self.fault or cause
-        in_place: list[Task[Any]] = []
-        at_once: list[Task[Any]] = []
-        for group in graph.busy:
-            for task in group.unfinished:
-                if getattr(task._lane, "gpu", None) is self and not task._resolved:
-                    self.stranded.append((task._operation, task._keep, task._handle))
-                    waits_for_peer = task._operation.external and task._state != graph.HELD
-                    (at_once if waits_for_peer else in_place).append(task)
-        if in_place or at_once:
-            graph.give_up(in_place, at_once, Failure(self.fault_error(), f"cuda:{self.index}"))
+    @property
+    def capability(self) -> tuple[int, int]:
+        return self.properties["major"], self.properties["minor"]
+
+    @cached_property
+    def import_stream(self) -> Any:
+        """Other libraries make it wait for the arrays that they export. Nothing runs on it."""
+        with self.current():
+            return cupy.cuda.Stream(non_blocking=True)
+
+    @cached_property
+    def service_stream(self) -> Any:
+        """Current while kernels are prepared, to keep that off the default stream."""
+        with self.current():
+            return cupy.cuda.Stream(non_blocking=True)
+
+    def memory_info(self) -> MemoryInfo:
+        self.check_usable()
+        pools = (cupy.get_default_memory_pool(), self._scratch_pool)
+        spares = [each for key, each in list(self._spare_scratch.items()) if not key[0]]
+        spare = sum(array.data.mem.size for arrays in spares for array in tuple(arrays))
+        with self.current():
+            free, total = cupy.cuda.runtime.memGetInfo()
+            used = sum(pool.used_bytes() for pool in pools) - spare
+            return MemoryInfo(free, total, used, sum(pool.free_bytes() for pool in pools) + spare)
+
+    def trim(self) -> None:
+        for arrays in list(self._spare_scratch.values()):
+            arrays.clear()
+        with self.current():
+            for pool in (cupy.get_default_memory_pool(), self._scratch_pool, staging.pool):
+                pool.free_all_blocks()
+
+    def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        self.check_usable()
+        with self.current():
+            return staging.pinned(shape, dtype)
+
+    def scratch(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        # Whatever uses this pool's blocks holds them until it has ended, so they need no stream.
+        with self.current(cupy.cuda.Stream.null):
+            return self.allocate(self._scratch_pool.malloc, shape, dtype)
+
+    def small_scratch(
+        self, word: int, length: int, dtype: np.dtype[Any], *, is_pinned: bool
+    ) -> _native.Scratch:
+        """For a template whose runs are too short to pay for going to a pool each time."""
+        allocate = partial(self.pinned if is_pinned else self.scratch, (length,), dtype)
+        spares = self._spare_scratch.setdefault((is_pinned, length, dtype), [])
+        return _native.Scratch(word, allocate, spares)
+
+    def allocate(
+        self, malloc: Callable[[int], Any], shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Array:
+        self.check_usable()
+        size = prod(shape) * dtype.itemsize
+        for last_try in (False, True):
+            try:
+                if size <= self.properties["totalGlobalMem"]:
+                    return _array(shape, dtype, malloc(size))
+            except (MemoryError, cupy.cuda.runtime.CUDARuntimeError) as error:
+                # Only a pool turns the runtime's error into a MemoryError.
+                if getattr(error, "status", driver.OUT_OF_MEMORY) != driver.OUT_OF_MEMORY:
+                    raise
+                if not last_try:
+                    self.trim()  # each pool frees only its own cache
+        free, total, used, _ = self.memory_info()
+        raise MemoryError(
+            f"cannot allocate {size:,} bytes for shape {shape} of {dtype} on cuda:{self.index}: "
+            f"{free:,} of {total:,} are free, and arrays of this process hold {used:,}"
+        )
+
+
+def _array(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Any) -> Array:
+    try:
+        return cupy.ndarray(shape, dtype, memory)
+    except ValueError as error:
+        raise TypeError(f"CuPy cannot hold dtype {dtype}: {error}") from None

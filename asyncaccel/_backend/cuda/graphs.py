@@ -1,20 +1,20 @@
-"""A stretch on a GPU: a CUDA graph, captured on streams of its own."""
+"""Recorded work on a GPU: a CUDA graph, captured on streams of its own."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from ctypes import byref, c_int, c_uint, c_ulonglong, c_void_p
 from sys import is_finalizing
 
-from ..._task import Operation, graph, process
-from ..._task.errors import DeviceError
-from ..._task.stand_in import stand_in
-from ..stretch import Member, MemberError, Passes, Stretch
-from . import driver
+from ..._errors import DeviceError
+from ..._native import GraphCommand, Template, Work
+from ..._task import graph
+from ..._task.progress_thread import progress_thread
+from ..device_graph import DeviceGraph, GraphNode, NodeError
+from .driver import DriverError, api, call, code_of
+from .executor import MAX_PENDING_CALLS
 from .gpu import Gpu
-from .lane import MAX_PENDING_CALLS, CudaOperation
 
 #: One task's share of a stream's pending calls, and the graph launches that it may make at a go.
 _CALLS_PER_TASK = MAX_PENDING_CALLS // 4
@@ -23,152 +23,113 @@ _LAUNCHES_PER_TASK = 32
 _MAX_BRANCHES = 128
 #: Another thread's wait for the whole device spoils a capture, whatever its mode.
 _CAPTURE_ATTEMPTS = 5
-_CAPTURE_INVALIDATED = 901
-_USE_NODE_PRIORITY = 8
-
-_p = c_void_p
-_create_stream = driver.bind("cuStreamCreateWithPriority", _p, c_uint, c_int)
-_destroy_stream = driver.bind("cuStreamDestroy_v2", _p, checked=False)
-_destroy_event = driver.bind("cuEventDestroy_v2", _p, checked=False)
-_begin_capture = driver.bind("cuStreamBeginCapture_v2", _p, c_int)
-_end_capture = driver.bind("cuStreamEndCapture", _p, _p)
-_instantiate = driver.bind("cuGraphInstantiateWithFlags", _p, _p, c_ulonglong)
-_upload = driver.bind("cuGraphUpload", _p, _p)
-_destroy_graph = driver.bind("cuGraphDestroy", _p, checked=False)
-_destroy_executable = driver.bind("cuGraphExecDestroy", _p, checked=False)
 
 
-def make_ready(operation: Operation) -> bool:
-    return isinstance(operation, CudaOperation) and operation.make_capturable()
+class CudaGraph(DeviceGraph):
+    """Building one may block. The nodes' priorities are those of streams."""
 
-
-class CudaStretch(Stretch):
-    """Building one may block. The members' priorities are those of streams."""
-
-    def __init__(self, gpu: Gpu, members: Sequence[Member]) -> None:
-        #: None if no member makes a driver call.
-        self.executable: _Executable | None = None
-        self._discard = stand_in.discarded.append
-        self._members = members  # they own the memory and the modules that the graph refers to
+    def __init__(self, gpu: Gpu, nodes: Sequence[GraphNode]) -> None:
         # Each node may take the room of a launch in the stream.
-        self.calls = min(sum(member.operation.calls for member in members), _CALLS_PER_TASK)
-        self.most_passes = min(_CALLS_PER_TASK // max(self.calls, 1), _LAUNCHES_PER_TASK)
-        if self.calls:
+        calls = min(sum(node.work.calls for node in nodes), _CALLS_PER_TASK)
+        self.most_passes = min(_CALLS_PER_TASK // max(calls, 1), _LAUNCHES_PER_TASK)
+        commands = []
+        if calls:
             with gpu.current():
-                self.executable = _build(gpu, members)
+                executable = _build(gpu, nodes)
+            commands = [GraphCommand(executable.handle, calls, _InUse(executable, nodes))]
+        self._template = Template("graph launch", commands)
 
-    def passes(self, count: int, priority: int) -> Passes:
-        return _CudaPasses(self, count)
+    def launch(self, passes: int, priority: int) -> Work:
+        return Work(self._template, passes)
+
+
+class _InUse:
+    """Keeps the memory and modules that a graph refers to, and has it destroyed off the loop."""
+
+    def __init__(self, executable: _Executable, nodes: Sequence[GraphNode]) -> None:
+        self._executable, self._nodes = executable, nodes
+        self._discard = progress_thread.deferred_frees.append
 
     def __del__(self) -> None:
-        if self.executable is not None:
-            self._discard(self.executable)
-
-
-class _CudaPasses(CudaOperation, Passes):
-    __slots__ = ("_count", "_stretch", "calls")
-
-    def __init__(self, stretch: CudaStretch, count: int) -> None:
-        self._stretch, self._count = stretch, count
-        self.calls = stretch.calls * count
-
-    def enqueue(self, stream: int) -> None:
-        if executable := self._stretch.executable:
-            executable.launch(self._count, stream)
+        self._discard(self._executable)
 
 
 class _Executable:
     """Destroys its graph when it is dropped, which may block."""
 
     def __init__(self, gpu: Gpu, handle: int) -> None:
-        self._gpu, self._handle, self._generation = gpu, handle, process.generation
-        self._uploaded = 0
-
-    def upload(self, stream: int) -> None:
-        """Spares the first launch this work, which it would do on the submitting thread."""
-        _upload(self._handle, stream)
-        self._uploaded = self._gpu.take_event(False)
-        driver.record_event(self._uploaded, stream)
-
-    def launch(self, count: int, stream: int) -> None:
-        if self._uploaded:
-            driver.stream_wait_event(stream, self._uploaded, 0)
-            self._gpu.spare_events[False].append(self._uploaded)
-            self._uploaded = 0
-        for _ in range(count):
-            driver.launch_graph(self._handle, stream)
+        self._gpu, self.handle, self._generation = gpu, handle, graph.generation()
 
     def __del__(self) -> None:
         # Neither an exiting interpreter nor a forked child may call the driver.
-        if not is_finalizing() and not graph.closed and self._generation == process.generation:
+        if not is_finalizing() and not graph.is_closed() and self._generation == graph.generation():
             with suppress(DeviceError), self._gpu.current():
-                _destroy_executable(self._handle)
-                if self._uploaded:
-                    _destroy_event(self._uploaded)
+                api.cuGraphExecDestroy(self.handle)
 
 
-def _build(gpu: Gpu, members: Sequence[Member]) -> _Executable:
+def _build(gpu: Gpu, nodes: Sequence[GraphNode]) -> _Executable:
     for _ in range(_CAPTURE_ATTEMPTS - 1):
         try:
-            return _build_once(gpu, members)
-        except (MemberError, driver.DriverError) as error:
-            cause = error.error if isinstance(error, MemberError) else error
-            if driver.code_of(cause) != _CAPTURE_INVALIDATED:
+            return _build_once(gpu, nodes)
+        except (NodeError, DriverError) as error:
+            cause = error.error if isinstance(error, NodeError) else error
+            if code_of(cause) != api.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
                 raise
-    return _build_once(gpu, members)
+    return _build_once(gpu, nodes)
 
 
-def _build_once(gpu: Gpu, members: Sequence[Member]) -> _Executable:
+def _build_once(gpu: Gpu, nodes: Sequence[GraphNode]) -> _Executable:
     with ExitStack() as cleanup:
         capture = _Capture(cleanup)
-        captured = capture.run(members)
-        cleanup.callback(_destroy_graph, captured)
+        captured = capture.run(nodes)
+        cleanup.callback(api.cuGraphDestroy, captured)
         # Otherwise all nodes have the priority of the stream that the graph is launched on.
-        flags = _USE_NODE_PRIORITY if len({member.priority for member in members}) > 1 else 0
-        executable = _Executable(gpu, driver.create(_instantiate, captured, flags))
-        executable.upload(capture.origin)
+        own_priorities = api.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+        flags = own_priorities if len({node.priority for node in nodes}) > 1 else 0
+        executable = _Executable(gpu, int(call(api.cuGraphInstantiate, captured, flags)))
+        # This spares the first launch the upload, which it would do on the submitting thread.
+        call(api.cuGraphUpload, executable.handle, capture.origin)
+        call(api.cuStreamSynchronize, capture.origin)
         return executable
 
 
 class _Capture:
-    """Lays a graph out on streams. A member goes on behind one that it follows, or else forks."""
+    """Lays a graph out on streams. A node goes on behind one that it follows, or else forks."""
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         self.origin = self._new_stream(0)
-        #: For each priority, the streams and the last member of each; the least recent comes first.
+        #: For each priority, the streams and the last node of each; the least recent comes first.
         self._branches: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        #: For each member so far, its stream and the event after it.
+        #: For each node so far, its stream and the event after it.
         self._placed: list[tuple[int, int]] = []
 
-    def run(self, members: Sequence[Member]) -> int:
-        _begin_capture(self.origin, driver.CAPTURE_MODE_RELAXED)
-        captured = c_void_p()
+    def run(self, nodes: Sequence[GraphNode]) -> int:
+        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        call(api.cuStreamBeginCapture, self.origin, relaxed)
         try:
-            self._add_all(members)
+            self._add_all(nodes)
         except BaseException:
             with suppress(DeviceError):
-                _end_capture(self.origin, byref(captured))
-                _destroy_graph(captured)
+                api.cuGraphDestroy(call(api.cuStreamEndCapture, self.origin))
             raise
-        _end_capture(self.origin, byref(captured))
-        return captured.value or 0
+        return int(call(api.cuStreamEndCapture, self.origin))
 
-    def _add_all(self, members: Sequence[Member]) -> None:
+    def _add_all(self, nodes: Sequence[GraphNode]) -> None:
         fork = self._mark(self.origin)
-        for position, (operation, earlier, priority) in enumerate(members):
+        for position, (work, earlier, priority) in enumerate(nodes):
             stream = self._branch_for(position, earlier, priority, fork)
             for other, event in (self._placed[before] for before in earlier):
                 if other != stream:
-                    driver.stream_wait_event(stream, event, 0)
+                    call(api.cuStreamWaitEvent, stream, event, 0)
             try:
-                operation.enqueue(stream)
+                work.enqueue(stream)
             except Exception as error:
-                raise MemberError(position, error) from None
+                raise NodeError(position, error) from None
             self._placed.append((stream, self._mark(stream)))
         for branches in self._branches.values():
             for last in branches.values():
-                driver.stream_wait_event(self.origin, self._placed[last][1], 0)
+                call(api.cuStreamWaitEvent, self.origin, self._placed[last][1], 0)
 
     def _branch_for(self, position: int, earlier: tuple[int, ...], priority: int, fork: int) -> int:
         branches = self._branches[priority]
@@ -179,7 +140,7 @@ class _Capture:
         else:
             if len(branches) < _MAX_BRANCHES:
                 stream = self._new_stream(priority)
-                driver.stream_wait_event(stream, fork, 0)
+                call(api.cuStreamWaitEvent, stream, fork, 0)
             else:
                 stream = next(iter(branches))
         branches.pop(stream, None)
@@ -187,12 +148,13 @@ class _Capture:
         return stream
 
     def _new_stream(self, priority: int) -> int:
-        stream = driver.create(_create_stream, driver.STREAM_NON_BLOCKING, priority)
-        self._cleanup.callback(_destroy_stream, stream)
+        flags = api.CUstream_flags.CU_STREAM_NON_BLOCKING
+        stream = int(call(api.cuStreamCreateWithPriority, flags, priority))
+        self._cleanup.callback(api.cuStreamDestroy, stream)
         return stream
 
     def _mark(self, stream: int) -> int:
-        event = driver.create(driver.create_event, driver.EVENT_DISABLE_TIMING)
-        self._cleanup.callback(_destroy_event, event)
-        driver.record_event(event, stream)
+        event = int(call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._cleanup.callback(api.cuEventDestroy, event)
+        call(api.cuEventRecord, event, stream)
         return event

@@ -1,208 +1,171 @@
-"""`@aa.kernel`s and their reductions on a GPU."""
+"""The templates of `@aa.kernel`s and their reductions on a GPU."""
 
 from __future__ import annotations
 
-import functools
-from functools import partial as bind
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import cupy
 import numpy as np
+from numpy.typing import NDArray
 
 from ... import _native
-from ..._kernel import Kernel
+from ..._array import Array, array_ref
 from ..._kernel.cuda import exception_for, kernel_ptx
 from ..._kernel.cuda_abi import Header, Stage
 from ..._kernel.extents import LIMIT, Irregular
 from ..._kernel.frozen import rebuild_tuple
 from ..._kernel.planning import plan_extent
-from ..._kernel.spec import KernelSpec, Ops
-from ..._task import Operation, Task
-from ..express import MaybeExpress
-from ..grid import Grid
-from ..kernel_work import (
-    COUNT_WORD,
-    KernelWork,
-    Placed,
-    Target,
-    checked_block,
-    checked_grain,
-    pack_address,
-    refuse_shared_bytes,
-)
-from ..warm_up import WarmUp
+from ..._kernel.spec import KernelSpec
+from ..._native import KernelCommand, LaunchConfig, Scratch, Template
+from ..grid import MAX_BLOCKS
+from ..lowering import TOTALS_WORD, KernelLowering, Placed
 from . import driver
-from .express import CudaExpress
-from .lane import CudaOperation
-from .modules import capability, largest_block, load_ptx
+from .gpu import Gpu
+from .modules import largest_block, load_ptx
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
 
 _BLOCK = 256
-_MAX_BLOCKS = 2**31 - 1
 #: A reduction's threads take several indices each, to pay for combining their totals.
 _REDUCTION_GRAIN = 4
 #: Enough to fill a large GPU, and few enough for one block to merge their totals quickly.
 _REDUCTION_BLOCKS = 1024
 
 _WORD = np.dtype(np.int64)
+_AT = {field: 8 * position for position, field in enumerate(Header._fields)}
 
 
 class _Loaded:
-    def __init__(
-        self, backend: CudaBackend, spec: KernelSpec, hidden_params: tuple[Any, ...]
-    ) -> None:
-        ptx = kernel_ptx(spec, hidden_params, capability(backend))
-        self.function = load_ptx(backend, ptx)
-        self.largest_block = largest_block(backend, self.function)
+    def __init__(self, gpu: Gpu, spec: KernelSpec, hidden_params: tuple[Any, ...]) -> None:
+        ptx = kernel_ptx(spec, hidden_params, gpu.capability)
+        self.function = load_ptx(gpu, ptx)
+        self.largest_block = largest_block(gpu, self.function)
         self.reduction = ptx.reduction
         self.checked = spec.checked
 
 
-@functools.cache
-def _target(backend: CudaBackend) -> Target:
-    return Target(backend.index, backend.describe, bind(_Loaded, backend))
+def lower_launch(backend: CudaBackend, config: LaunchConfig) -> Template:
+    gpu = backend.gpu
+    lowering = KernelLowering(config, gpu, partial(_Loaded, gpu), partial(_place, backend))
+    return lowering.template(lambda ready: _Builder(gpu, ready).template())
 
 
-class Launch(KernelWork, CudaOperation):
-    """A kernel over an extent: one driver launch for each phase."""
+class _Builder:
+    """One driver launch for each phase of the extent, and for a reduction one more.
 
-    __slots__ = (
-        *KernelWork.SLOTS,
-        "_backend",
-        "_block",
-        "_grain",
-        "_launches",
-        "_packed",
-        "_status",
-        "calls",
-    )
+    There each block leaves a total in scratch memory, and a last launch of one block merges them.
+    """
 
-    def __init__(
-        self,
-        backend: CudaBackend,
-        kernel: Kernel,
-        extent: Any,
-        args: tuple[Any, ...],
-        block: Any,
-        grain: int | None,
-        ops: Ops | None = None,
-        out: Any = None,
-    ) -> None:
-        self._backend = backend
-        self._block = _BLOCK if block is None else checked_block(block)
-        self._grain = None if grain is None else checked_grain(grain)
-        self._packed = self.prepare(_target(backend), kernel, extent, args, ops, out)
-        #: The blocks and the words of each driver launch, once known.
-        self._launches: list[tuple[int, bytes]] | None = None
-        self._status: Any = None
-        self.calls = 1
-        if not self._packed[1]:  # Only an irregular extent has no words yet.
-            self.prepare_plan(extent, backend, bind(_place, backend, extent))
+    def __init__(self, gpu: Gpu, lowering: KernelLowering[_Loaded]) -> None:
+        self._gpu, self._lowering, self._code = gpu, lowering, lowering.code()
+        self._block = min(lowering.block or _BLOCK, self._code.largest_block)
+        self._status_word, self._partials_word = lowering.word_count, lowering.word_count + 1
+        self._scratch: list[Scratch] = []
+        plan = self._plan = lowering.plan()
+        #: None stands for all of a call's count, which only the call knows.
+        self._phases: list[tuple[int, int] | None] = [None]
+        if plan is not None:
+            self._phases = [(begin, end) for begin, end in pairwise(plan.phases) if begin < end]
 
-    def start(self, task: Task[Any]) -> None:
-        if self._launches is None:
-            self._resolve()
-        # A failed bounds check shows only at the end, and must stop what follows.
-        task._lane.issue(task, self, followable=self._status is None)
+    def template(self) -> Template:
+        lowering, reduction = self._lowering, self._code.reduction
+        decode: Callable[..., object] | None = None
+        if reduction is not None and lowering.out_size is None:
+            # The GPU writes straight into page-locked memory, which saves a copy.
+            totals = self._gpu.small_scratch(TOTALS_WORD, 1, reduction.record, is_pinned=True)
+            self._scratch.append(totals)
+            decode = partial(_of_first, lowering.decoder(reduction))
+        commands = self._sweeps() if reduction is None else self._reduce(reduction.record.itemsize)
+        if self._code.checked:
+            self._scratch.append(Scratch(self._status_word, partial(_new_status, self._gpu)))
+            decode = partial(_check_status, lowering.label, decode)
+        return Template(
+            lowering.label,
+            commands,
+            lowering.written,
+            constants=lowering.constants(),
+            scratch=self._scratch,
+            decode=decode,
+            fails_late=self._code.checked,
+        )
 
-    def make_capturable(self) -> bool:
-        if self._launches is None:
-            self._resolve()
-        return self._status is None
-
-    def express(self, counts_itself: bool) -> MaybeExpress:
-        code = self._code.value
-        if code is None:
-            return None
-        if code.checked:  # each launch needs a status word of its own
-            return False
-        block = min(self._block, code.largest_block)
-        per_block = min(block * (self._grain or 1), LIMIT)
-        express = CudaExpress(self.label, code, code.function, Grid(1, block), per_block)
-        _, extent_words, words, express.count = self._packed
-        express.prefix = Header(0, express.count, 0).words() + extent_words
-        express.size = len(express.prefix) + len(words)
-        if counts_itself:
-            fields = Header._fields
-            express.count_words = (1 << fields.index("end")) | (1 << (len(fields) + COUNT_WORD))
-        return express
-
-    def _resolve(self) -> None:
-        """Do all that may allocate, so that `enqueue` only launches."""
-        code = self.ready_code()
-        if self._block > code.largest_block:
-            self._block = code.largest_block
-        out_words, extent_words, words, count = self._packed
-        phases = [(0, count)] if count else []
-        if self._plan is not None:
-            extent_words, bounds, _ = self._plan.get()
-            phases = [(begin, end) for begin, end in pairwise(bounds) if begin < end]
-        status = 0
-        if code.checked:
-            self._status = self._backend.pinned((1,), _WORD)
-            self._status[0], status = 0, _native.address(self._status)
-        words = (out_words or self._destination()) + extent_words + words
-        self._launches = [
-            (blocks, header.words() + words) for blocks, header in self._schedule(phases, status)
-        ]
-        self.calls = len(self._launches)
-
-    def _destination(self) -> bytes:
-        """The words that say where the result goes, when there is no `out`."""
-        return b""
-
-    def _schedule(self, phases: list[tuple[int, int]], status: int) -> list[tuple[int, Header]]:
-        per_block = self._block * (self._grain or 1)
+    def _sweeps(self) -> list[KernelCommand]:
+        per_block = min(self._block * (self._lowering.grain or 1), LIMIT)
         return [
-            (min(-((begin - end) // per_block), _MAX_BLOCKS), Header(begin, end, status))
-            for begin, end in phases
+            self._command(None, MAX_BLOCKS, per_block=per_block)
+            if phase is None
+            else self._command(phase, min(-((phase[0] - phase[1]) // per_block), MAX_BLOCKS))
+            for phase in self._phases
         ]
 
-    def enqueue(self, stream: int) -> None:
-        function, block = self._code.get().function, (self._block, 1, 1)
-        for blocks, words in self._launches or ():
-            driver.launch(function, (blocks, 1, 1), block, 0, words, stream)
-
-    def result(self) -> Any:
-        if self._status is not None and (status := int(self._status[0])):
-            self._status[0] = 0
-            raise exception_for(status, self.label)
-        return None
-
-
-class Reduction(Launch):
-    """Each block leaves a total in scratch memory, and a last launch of one block merges them."""
-
-    __slots__ = ("_partials", "_totals", "partial")
-
-    partial: bool
-
-    def _destination(self) -> bytes:
-        # The GPU writes straight into page-locked memory, which saves a copy.
-        self._totals = self._backend.pinned((1,), self.reduction.record)
-        return pack_address(_native.address(self._totals))
-
-    def _schedule(self, phases: list[tuple[int, int]], status: int) -> list[tuple[int, Header]]:
-        per_block = self._block * (self._grain or _REDUCTION_GRAIN)
-        grids = [min(-((begin - end) // per_block), _REDUCTION_BLOCKS) for begin, end in phases]
+    def _reduce(self, total_bytes: int) -> list[KernelCommand]:
+        per_block = self._block * (self._lowering.grain or _REDUCTION_GRAIN)
+        # The template serves all counts up to this one. A block without indices gives the identity.
+        most = 1 << (max(self._lowering.count, 1) - 1).bit_length()
+        counts = [most if phase is None else phase[1] - phase[0] for phase in self._phases]
+        grids = [min(-(-count // per_block), _REDUCTION_BLOCKS) for count in counts]
         if sum(grids) <= 1:
-            begin, end = phases[0] if phases else (0, 0)
-            return [(1, Header(begin, end, status, Stage.SWEEP_TO_RESULT))]
-        size = self.reduction.record.itemsize
-        self._partials = self._backend.scratch((sum(grids) * size // _WORD.itemsize,), _WORD)
-        start = address = self._partials.data.ptr
-        launches = []
-        for blocks, (begin, end) in zip(grids, phases, strict=True):
-            launches.append((blocks, Header(begin, end, status, Stage.SWEEP_TO_PARTIAL, address)))
-            address += blocks * size
-        return [*launches, (1, Header(0, sum(grids), status, Stage.MERGE_TO_RESULT, start))]
+            return [self._command([*self._phases, (0, 0)][0], 1, Stage.SWEEP_TO_RESULT)]
+        words = sum(grids) * total_bytes // _WORD.itemsize
+        room = 1 << (words - 1).bit_length()  # few sizes, so that templates share their spares
+        self._scratch.append(
+            self._gpu.small_scratch(self._partials_word, room, _WORD, is_pinned=False)
+        )
+        commands, used = [], 0
+        for blocks, phase in zip(grids, self._phases, strict=True):
+            commands.append(self._command(phase, blocks, partials_at=used * total_bytes))
+            used += blocks
+        return [*commands, self._command((0, used), 1, Stage.MERGE_TO_RESULT, partials_at=0)]
 
-    def result(self) -> Any:
-        super().result()
-        return self.reduced(None if self._out else self._totals, self.partial)
+    def _command(
+        self,
+        phase: tuple[int, int] | None,
+        blocks: int,
+        stage: Stage = Stage.SWEEP_TO_PARTIAL,
+        *,
+        per_block: int = 0,
+        partials_at: int | None = None,
+    ) -> KernelCommand:
+        begin, end = phase or (0, 0)
+        header = Header(begin, end, 0, stage, partials_at or 0).words()
+        argument_bytes = 8 * (self._lowering.word_count - 1)
+        moves = [(1, len(header), argument_bytes)]
+        if phase is None:
+            moves.append((0, _AT["end"], 8))
+        if self._code.checked:
+            moves.append((self._status_word, _AT["status"], 8))
+        if partials_at is not None:
+            moves.append((self._partials_word, _AT["partials"], _native.ADD_WORD))
+        return KernelCommand(
+            self._code.function,
+            (blocks, 1, 1),
+            (self._block, 1, 1),
+            header + bytes(argument_bytes),
+            moves,
+            per_block=per_block,
+            owner=self._plan,
+        )
+
+
+def _of_first(decode: Callable[[Any], object], totals: NDArray[Any], *others: Array) -> object:
+    return decode(totals)
+
+
+def _new_status(gpu: Gpu) -> NDArray[Any]:
+    status = gpu.pinned((1,), _WORD)
+    status[0] = 0
+    return status
+
+
+def _check_status(label: str, decode: Callable[..., object] | None, *scratch: Array) -> object:
+    if status := int(scratch[-1][0]):
+        scratch[-1][0] = 0  # a replay runs the same work again
+        raise exception_for(status, label)
+    return decode and decode(*scratch)
 
 
 def _place(backend: CudaBackend, extent: Irregular) -> Placed:
@@ -213,7 +176,8 @@ def _place(backend: CudaBackend, extent: Irregular) -> Placed:
             return rebuild_tuple(value, [upload(item) for item in value])
         array = backend.scratch(value.shape, value.dtype)
         if value.size:
-            driver.copy(array.data.ptr, _native.address(value), value.nbytes, stream.ptr)
+            addresses = array.data.ptr, array_ref(value).pointer
+            driver.call(driver.api.cuMemcpyAsync, *addresses, value.nbytes, stream.ptr)
         return array
 
     with backend.gpu.current():
@@ -222,48 +186,4 @@ def _place(backend: CudaBackend, extent: Irregular) -> Placed:
         arrived = cupy.cuda.Event(block=True, disable_timing=True)
         arrived.record(stream)
         arrived.synchronize()
-    return Placed(_native.pack((on_device,), backend.describe)[1], phases, on_device)
-
-
-def launch(
-    backend: CudaBackend,
-    kernel: Kernel,
-    extent: Any,
-    args: tuple[Any, ...],
-    block: Any,
-    grain: int | None,
-    shared_bytes: int,
-) -> Operation:
-    if shared_bytes:
-        refuse_shared_bytes(shared_bytes)
-    return Launch(backend, kernel, extent, args, block, grain)
-
-
-def reduce(
-    backend: CudaBackend,
-    kernel: Kernel,
-    extent: Any,
-    args: tuple[Any, ...],
-    op: Ops,
-    out: Any,
-    block: Any,
-    grain: int | None,
-    partial: bool = False,
-) -> Operation:
-    reduction = Reduction(backend, kernel, extent, args, block, grain, op, out)
-    reduction.partial = partial
-    return reduction
-
-
-def compile(
-    backend: CudaBackend,
-    kernel: Kernel,
-    args: tuple[Any, ...],
-    extent: Any,
-    op: Any,
-    out: Any,
-) -> Operation:
-    def make(extent: Any, op: Ops | None, out: Any) -> KernelWork:
-        return Launch(backend, kernel, extent, args, None, None, op, out)
-
-    return WarmUp(make, kernel, args, extent, op, out)
+    return Placed(_native.pack((on_device,), backend)[1], phases, on_device)

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 
 from ..._kernel.cuda import Ptx
-
-if TYPE_CHECKING:
-    from .backend import CudaBackend
+from . import driver
+from .gpu import Gpu
 
 #: The driver's compiler is missing, too old, or switched off.
-_CANNOT_COMPILE_PTX = (221, 222, 223)
-_MAX_THREADS_PER_BLOCK = 0
+_CANNOT_COMPILE_PTX = (
+    driver.api.CUresult.CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
+    driver.api.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+    driver.api.CUresult.CUDA_ERROR_JIT_COMPILATION_DISABLED,
+)
 
 #: Never unloaded: that waits for the whole device, on whichever thread drops the last reference.
 _functions: dict[tuple[int, bytes], Any] = {}
 
 
-def capability(backend: CudaBackend) -> tuple[int, int]:
-    return backend.properties["major"], backend.properties["minor"]
-
-
-def load_ptx(backend: CudaBackend, ptx: Ptx) -> int:
+def load_ptx(gpu: Gpu, ptx: Ptx) -> int:
     """The handle of the entry, which stays valid. May wait for the device: call it off the loop."""
-    key = (backend.index, ptx.code)
+    key = (gpu.index, ptx.code)
     if key not in _functions:
         module = cupy.cuda.Module()
-        with backend.gpu.current():
+        with gpu.current():
             try:
                 module.load(ptx.code)
             except cupy.cuda.driver.CUDADriverError as error:
                 if error.status not in _CANNOT_COMPILE_PTX:
                     raise
-                module.load(link_cubin(ptx.code, capability(backend)))
+                module.load(link_cubin(ptx.code, gpu.capability))
             _functions.setdefault(key, module.get_function(ptx.entry))
     return int(_functions[key].ptr)
 
@@ -54,7 +52,8 @@ def link_cubin(ptx: bytes, capability: tuple[int, int]) -> bytes:
     return bytes(cubin)
 
 
-def largest_block(backend: CudaBackend, function: int) -> int:
+def largest_block(gpu: Gpu, function: int) -> int:
     """The most threads in a block for which the function's registers suffice."""
-    with backend.gpu.current():
-        return int(cupy.cuda.driver.funcGetAttribute(_MAX_THREADS_PER_BLOCK, function))
+    with gpu.current():
+        limit = driver.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        return int(driver.call(driver.api.cuFuncGetAttribute, limit, function))

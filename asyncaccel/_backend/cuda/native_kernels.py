@@ -2,212 +2,173 @@
 
 from __future__ import annotations
 
-import ctypes
 import operator
-from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cupy
 import numpy as np
 
-from ... import _native
+from ..._array import Array, View, array_ref, is_array, undeclared
+from ..._errors import CompileError, Error
+from ..._kernel import signature
 from ..._kernel.access_source import const_pointers
 from ..._kernel.cuda import native_ptx
-from ..._kernel.signature import C_CONTIGUOUS, F_CONTIGUOUS
-from ..._task import Preparation
-from ..._task.declared import Declared, operands_in, split_operands, undeclared
-from ..._task.errors import CompileError, Error
-from ..arrays import as_array, is_array
-from ..express import MaybeExpress
-from ..grid import Grid, grid_for
-from ..layout import View
+from ..._native import KernelCommand, LaunchConfig, PythonCommand, Template
+from ..._task import BackgroundInit
+from ..grid import MAX_BLOCKS, Grid, grid_for
+from ..lowering import template_after
 from . import driver
-from .alignment import check_aligned
-from .express import CudaExpress, explain_refusal, tables
 from .foreign import Borrowed
-from .lane import CudaOperation
-from .modules import capability, load_ptx
-from .parameters import Address, encode, moves_for, parameters_of
+from .modules import load_ptx
+from .parameters import Parameter, lay_out, parameters_of
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
 
+T = TypeVar("T")
+
 _MAX_REMEMBERED = 4096
-_NOTHING = Grid(0, 1)
-_CONTIGUOUS = C_CONTIGUOUS | F_CONTIGUOUS
+_CONTIGUOUS = signature.C_CONTIGUOUS | signature.F_CONTIGUOUS
 
-_prepared: dict[Hashable, Preparation[Any]] = {}
+_prepared: dict[Hashable, BackgroundInit[Any]] = {}
 
 
-class _NativeLaunch(CudaOperation):
-    def __init__(
-        self,
-        backend: CudaBackend,
-        kernel: Any,
-        grid: Grid,
-        args: tuple[Any, ...],
-        shared_bytes: int,
-    ) -> None:
-        self.backend, self.kernel, self.grid, self.shared_bytes = (
-            backend,
-            kernel,
-            grid,
-            shared_bytes,
+def lower_launch(backend: CudaBackend, config: LaunchConfig) -> Template:
+    kernel = config.kernel
+    if isinstance(kernel, cupy.RawKernel):
+        return _lower_raw(_Launch(backend, config, kernel.name), config)
+    if type(kernel).__module__.startswith("cupyx.jit"):
+        return _lower_jit(_Launch(backend, config, kernel._func.__name__), config)
+    if is_numbas(kernel):
+        return _lower_numba(_Launch(backend, config, kernel.py_func.__name__), config)
+    raise TypeError(
+        f"cannot launch {kernel!r}: a kernel is an @aa.kernel, a cupy.RawKernel, or a cupyx.jit or "
+        "numba.cuda.jit kernel; use queue.call for array code such as an ElementwiseKernel"
+    )
+
+
+def is_numbas(kernel: object) -> bool:
+    return type(kernel).__module__.startswith("numba.cuda") and hasattr(kernel, "py_func")
+
+
+class _Launch:
+    """What the three kinds have in common. Templates keep it, so it has none of the arrays."""
+
+    def __init__(self, backend: CudaBackend, config: LaunchConfig, label: str) -> None:
+        shared_bytes = operator.index(config.shared_bytes)
+        if shared_bytes < 0:
+            raise ValueError(f"shared_bytes cannot be negative, but is {shared_bytes}")
+        if shared_bytes >= 2**31:  # the driver would see only its low bits
+            raise ValueError(f"shared_bytes={shared_bytes} is far more than a block can have")
+        self.backend, self.kernel, self.label = backend, config.kernel, label
+        self.grid = grid_for(config.extent, config.block, config.grain)
+        self.shared_bytes, self.arguments = shared_bytes, signature.parse(config.signature)
+        self.all_written = (True,) * len(config.arrays)
+        #: The grid follows from each call's count.
+        self._is_counted = not isinstance(config.extent, Grid)
+        self.advice = (
+            f"The kernel may not fit blocks of {prod(self.grid.threads)} threads with "
+            f"shared_bytes={shared_bytes}; lower one. Beyond 48 KiB, set a "
+            "RawKernel's max_dynamic_shared_size_bytes first"
         )
-        self._given, self.args = args, _adopted(args)
-        key = (backend, kernel, self.read_arguments())
-        if key not in _prepared or _prepared[key].error:
+
+    def prepared(self, types: Hashable, prepare: Callable[[], T]) -> BackgroundInit[T]:
+        """Compile and load on a host thread, unless that was done for these types."""
+        key = (self.backend, self.kernel, types)
+        if (found := _prepared.get(key)) is None or found.error:
             if len(_prepared) >= _MAX_REMEMBERED:
                 _prepared.clear()
-                tables.clear()
-            tables.setdefault(kernel, {})
-            _prepared[key] = Preparation(self._prepare_on_gpu)
-        self.prepared = _prepared[key]
-        self.prerequisites = self.prepared.prerequisites
+            found = _prepared[key] = BackgroundInit(partial(self._on_gpu, prepare))
+        return found
 
-    @abstractmethod
-    def read_arguments(self) -> Hashable:
-        """Check the arguments, and give what of them the compiled code depends on."""
-
-    @abstractmethod
-    def prepare(self) -> Any:
-        """Compile and load. Runs on a host thread."""
-
-    @abstractmethod
-    def launch(self, prepared: Any, stream: int) -> None: ...
-
-    def _prepare_on_gpu(self) -> Any:
+    def _on_gpu(self, prepare: Callable[[], T]) -> T:
+        gpu = self.backend.gpu
         try:
-            with self.backend.gpu.current(self.backend.service_stream):
-                return self.prepare()
+            with gpu.current(gpu.service_stream):
+                return prepare()
         except (Error, MemoryError):
             raise
         except Exception as error:
             raise CompileError(f"kernel {self.label!r} does not compile:\n{error}") from error
 
-    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        operands, written = [], []
-        for given, arg, is_const in zip(self._given, self.args, self.only_reads(), strict=True):
-            found = operands_in((given if type(given) is Declared or not is_array(arg) else arg,))
-            operands += found
-            written += [not is_const] * len(found)
-        return split_operands(operands, written)
-
-    def only_reads(self) -> Sequence[bool]:
-        """For each argument, whether the kernel is known not to write it."""
-        return [False] * len(self.args)
-
-    def enqueue(self, stream: int) -> None:
-        prepared = self.prepared.get()
-        try:
-            if prod(self.grid.blocks):
-                self.launch(prepared, stream)
-        except RuntimeError as error:
-            explain_refusal(error, self.grid, self.shared_bytes)
-            raise
-
-    def express(self, counts_itself: bool) -> MaybeExpress:
-        return False
-
-    def express_for(self, function: int, words: bytes, counts_itself: bool) -> CudaExpress:
-        per_block = self.grid.threads[0] if counts_itself else 0
-        express = CudaExpress(
-            self.label, self.prepared, function, self.grid, per_block, self.shared_bytes
+    def template(
+        self,
+        function: int,
+        size: int,
+        moves: list[tuple[int, int, int]],
+        written: Sequence[bool],
+        **options: Any,
+    ) -> Template:
+        blocks, threads, per_block = self.grid.blocks, self.grid.threads, 0
+        if self._is_counted:
+            blocks, per_block = (MAX_BLOCKS, 1, 1), threads[0]
+            options["max_count"] = MAX_BLOCKS * per_block
+        command = KernelCommand(
+            function,
+            blocks,
+            threads,
+            bytes(size),
+            moves,
+            per_block=per_block,
+            shared_bytes=self.shared_bytes,
+            owner=self.kernel,
+            advice=self.advice,
         )
-        express.prefix, express.size = b"", len(words)
-        return express
-
-    def launch_function(self, function: int, words: bytes, stream: int) -> None:
-        grid = self.grid
-        driver.launch(function, grid.blocks, grid.threads, self.shared_bytes, words, stream)
+        return Template(self.label, [command], tuple(written), **options)
 
 
-class _RawLaunch(_NativeLaunch):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        known = self.prepared.value
-        self._words = encode(self.label, known[1], self._values) if known else None
-
-    @property
-    def label(self) -> str:
-        return str(self.kernel.name)
-
-    def read_arguments(self) -> Hashable:
-        if self.kernel.enable_cooperative_groups:
-            raise TypeError(f"kernel {self.label!r} is cooperative; launch it inside queue.call")
-        self._values = [self._value(arg) for arg in self.args]
-        return None
-
-    def _value(self, arg: Any) -> Any:
-        if not isinstance(arg, cupy.ndarray | np.ndarray):
-            return arg.copy() if isinstance(arg, np.void) else arg  # a record may be a view
-        dtype, flags, pointer, shape, strides = self.backend.describe(arg)
-        if not flags & _CONTIGUOUS:
+def _lower_raw(launch: _Launch, config: LaunchConfig) -> Template:
+    kernel, arguments = launch.kernel, launch.arguments
+    if kernel.enable_cooperative_groups:
+        raise TypeError(f"kernel {launch.label!r} is cooperative; launch it inside queue.call")
+    for array in map(array_ref, config.arrays):
+        if not array.flags & _CONTIGUOUS:
             raise ValueError(
-                f"kernel {self.label!r} gets only a pointer, so it cannot take shape {shape} with "
-                f"strides {strides}; pass the whole array, or a contiguous copy"
+                f"kernel {launch.label!r} gets only a pointer, so it cannot take shape "
+                f"{array.shape} with strides {array.strides}; pass the whole array, or a "
+                "contiguous copy"
             )
-        _check_complex(arg, pointer)
-        return Address(pointer, dtype)
+    shown = [
+        repr(arg) if isinstance(packed, signature.Scalar) else f"a {type(arg).__name__}"
+        for arg, packed in zip(config.args, arguments, strict=True)
+    ]
+    prepared = launch.prepared(None, lambda: (kernel.kernel, parameters_of(kernel)))
 
-    def prepare(self) -> Any:
-        return self.kernel.kernel, parameters_of(self.kernel)
+    def written() -> Sequence[bool]:
+        known: Sequence[Parameter] = prepared.value[1] if prepared.value else ()
+        if len(known) == len(arguments) and all(each.is_pointer is not None for each in known):
+            only_read: Sequence[bool] = [each.is_const for each in known]
+        else:
+            only_read = const_pointers(kernel.code or "", kernel.name, len(arguments))
+        pairs = zip(arguments, only_read, strict=True)
+        flags = [not is_const for packed, is_const in pairs if isinstance(packed, signature.Array)]
+        return flags if len(flags) == len(launch.all_written) else launch.all_written
 
-    def only_reads(self) -> Sequence[bool]:
-        known = self.prepared.value[1] if self.prepared.value else ()
-        if len(known) == len(self.args) and all(each.is_pointer is not None for each in known):
-            return [each.is_const for each in known]
-        return const_pointers(self.kernel.code or "", self.kernel.name, len(self.args))
+    def build() -> Template:
+        function, parameters = prepared.get()
+        size, moves, conversions = lay_out(launch.label, parameters, arguments, shown)
+        return launch.template(function.ptr, size, moves, written(), conversions=conversions)
 
-    def enqueue(self, stream: int) -> None:
-        if self._words is None:  # the kernel was not compiled yet at the call
-            self._words = encode(self.label, self.prepared.get()[1], self._values)
-        super().enqueue(stream)
-
-    def launch(self, prepared: Any, stream: int) -> None:
-        self.launch_function(prepared[0].ptr, self._words or b"", stream)
-
-    def express(self, counts_itself: bool) -> MaybeExpress:
-        if self._words is None:
-            return None
-        function, parameters = self.prepared.get()
-        lengths = [len(_native.pack((arg,), self.backend.describe)[1]) for arg in self.args]
-        moves = moves_for(parameters, self._values, lengths)
-        if moves is None:
-            return False
-        express = self.express_for(function.ptr, self._words, counts_itself)
-        express.moves = moves
-        return express
+    # Until it is compiled, each call has a template of its own, whose errors show its values.
+    return template_after([prepared], build, launch.label, written, is_reusable=False)
 
 
-class _NumbaLaunch(_NativeLaunch):
-    @property
-    def label(self) -> str:
-        return str(self.kernel.py_func.__name__)
+def _lower_numba(launch: _Launch, config: LaunchConfig) -> Template:
+    kernel, gpu, types = launch.kernel, launch.backend.gpu, config.signature
+    bounds = kernel.targetoptions.get("launch_bounds")
+    prepared = launch.prepared(
+        types, lambda: load_ptx(gpu, native_ptx(kernel.py_func, types, gpu.capability, bounds))
+    )
+    size = 8 * (config.word_count - 1)
 
-    def read_arguments(self) -> Hashable:
-        try:
-            self._signature, self._words = _native.pack(self.args, self.backend.describe)
-        except LookupError as error:
-            raise TypeError(
-                f"kernel {self.label!r} takes scalars and arrays, not {error}"
-            ) from None
-        return self._signature
+    def build() -> Template:
+        return launch.template(prepared.get(), size, [(1, 0, size)], launch.all_written)
 
-    def prepare(self) -> Any:
-        bounds = self.kernel.targetoptions.get("launch_bounds")
-        ptx = native_ptx(self.kernel.py_func, self._signature, capability(self.backend), bounds)
-        return load_ptx(self.backend, ptx)
-
-    def launch(self, prepared: Any, stream: int) -> None:
-        self.launch_function(prepared, self._words, stream)
-
-    def express(self, counts_itself: bool) -> MaybeExpress:
-        function = self.prepared.value
-        return None if function is None else self.express_for(function, self._words, counts_itself)
+    return template_after([prepared], build, launch.label, launch.all_written)
 
 
 class _NoStream(Exception):
@@ -218,89 +179,61 @@ class _NoStream(Exception):
         raise _NoStream
 
 
-class _JitLaunch(_NativeLaunch):
-    @property
-    def label(self) -> str:
-        return str(self.kernel._func.__name__)
+def _lower_jit(launch: _Launch, config: LaunchConfig) -> Template:
+    """Only CuPy knows this kind's parameters, so each call has a template with its own values."""
+    kernel, grid, arrays = launch.kernel, launch.grid, iter(undeclared(config.arrays))
+    values = tuple(
+        _as_cupy(launch.backend, next(arrays)) if is_array(arg) else _number(launch.label, arg)
+        for arg in undeclared(config.args)
+    )
 
-    def read_arguments(self) -> Hashable:
-        self._values = tuple(map(self._value, self.args))
-        return tuple(map(self._type_of, self._values))
-
-    def _value(self, arg: Any) -> Any:
-        """It takes only CuPy's arrays, so mapped memory goes as one."""
-        if not isinstance(arg, np.ndarray):
-            return arg
-        dtype, _, pointer, shape, strides = self.backend.describe(arg)
-        low, high = View(pointer, shape, strides, arg.itemsize).bounds()
-        memory = cupy.cuda.UnownedMemory(low, high - low, arg, self.backend.index)
-        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, pointer - low), strides)
-
-    def _type_of(self, arg: Any) -> Hashable:
-        if isinstance(arg, cupy.ndarray):
-            _check_complex(arg, arg.data.ptr)
-            return *self.backend.describe(arg)[:2], arg.ndim, arg._index_32_bits
-        if not isinstance(arg, int | float | complex | np.number | np.bool_):
-            raise TypeError(
-                f"kernel {self.label!r} takes numbers and device arrays, not {type(arg).__name__}"
-            )
-        return type(arg).__name__, isinstance(arg, int) and -(2**31) <= arg < 2**31
-
-    def prepare(self) -> Any:
+    def compile() -> bool:
         # It compiles only when called. Capturing that call would make other threads' waits for
         # the whole device fail for as long as the compiler runs.
         with suppress(_NoStream):
-            self.kernel((1,), (1,), self._values, 0, _NoStream())
-        return self.kernel
+            kernel((1,), (1,), values, 0, _NoStream())
+        return True
 
-    def launch(self, prepared: Any, stream: int) -> None:
+    def enqueue(stream: int) -> None:
         on = cupy.cuda.Stream.from_external(Borrowed(stream))
-        prepared(self.grid.blocks, self.grid.threads, self._values, self.shared_bytes, on)
+        try:
+            kernel(grid.blocks, grid.threads, values, launch.shared_bytes, on)
+        except cupy.cuda.driver.CUDADriverError as error:
+            error.add_note(launch.advice)
+            raise
+
+    def build() -> Template:
+        prepared.get()
+        commands = [PythonCommand(enqueue)] if prod(grid.blocks) else []
+        return Template(launch.label, commands, launch.all_written, is_reusable=False)
+
+    prepared = launch.prepared(tuple(map(_jit_type, values)), compile)
+    return template_after([prepared], build, launch.label, launch.all_written, is_reusable=False)
 
 
-def _check_complex(array: Any, pointer: int) -> None:
-    """CuPy's C++ type loads both parts at once, so it needs twice NumPy's alignment."""
-    if array.dtype.kind == "c":
-        check_aligned(array, pointer, array.itemsize)
+def _as_cupy(backend: CudaBackend, array: Array) -> Array:
+    """It takes only CuPy's arrays, so mapped memory goes as one."""
+    if not isinstance(array, np.ndarray):
+        return array
+    pointer = backend.mapped_pointer(array_ref(array))
+    low, high = View.of(array)._replace(pointer=pointer).bounds()
+    memory = cupy.cuda.UnownedMemory(low, high - low, array, backend.index)
+    start = cupy.cuda.MemoryPointer(memory, pointer - low)
+    return cupy.ndarray(array.shape, array.dtype, start, array.strides)
 
 
-def _adopted(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(as_array(arg) if is_array(arg) else arg for arg in undeclared(args))
+def _number(label: str, arg: object) -> object:
+    if not isinstance(arg, int | float | complex | np.number | np.bool_):
+        raise TypeError(
+            f"kernel {label!r} takes numbers and device arrays, not {type(arg).__name__}"
+        )
+    return arg
 
 
-def _kind_of(kernel: Any) -> Callable[..., _NativeLaunch]:
-    if isinstance(kernel, cupy.RawKernel):
-        return _RawLaunch
-    module = type(kernel).__module__
-    if module.startswith("cupyx.jit"):
-        return _JitLaunch
-    if module.startswith("numba.cuda") and hasattr(kernel, "py_func"):
-        return _NumbaLaunch
-    raise TypeError(
-        f"cannot launch {kernel!r}: a kernel is an @aa.kernel, a cupy.RawKernel, or a cupyx.jit or "
-        "numba.cuda.jit kernel; use queue.call for array code such as an ElementwiseKernel"
-    )
-
-
-def launch(
-    backend: CudaBackend,
-    kernel: Any,
-    extent: Any,
-    args: tuple[Any, ...],
-    block: Any,
-    grain: int | None,
-    shared_bytes: int,
-) -> CudaOperation:
-    kind = _kind_of(kernel)
-    if operator.index(shared_bytes) < 0:
-        raise ValueError(f"shared_bytes cannot be negative, but is {shared_bytes}")
-    if shared_bytes >= 2**31:  # the driver would see only its low bits
-        raise ValueError(f"shared_bytes={shared_bytes} is far more than a block can have")
-    return kind(backend, kernel, grid_for(extent, block, grain), args, int(shared_bytes))
-
-
-def compile(backend: CudaBackend, kernel: Any, args: tuple[Any, ...]) -> CudaOperation:
-    return _kind_of(kernel)(backend, kernel, _NOTHING, args, 0)
+def _jit_type(value: Any) -> Hashable:
+    if isinstance(value, cupy.ndarray):
+        return value.dtype, value.ndim, array_ref(value).flags & _CONTIGUOUS, value._index_32_bits
+    return type(value).__name__, isinstance(value, int) and -(2**31) <= value < 2**31
 
 
 def symbol(
@@ -308,15 +241,11 @@ def symbol(
 ) -> Any:
     if not isinstance(module, cupy.RawModule):
         raise TypeError(f"symbols belong to a cupy.RawModule, not to {type(module).__name__}")
-    p = ctypes.c_void_p
-    find = driver.bind("cuModuleGetGlobal_v2", p, p, p, ctypes.c_char_p, checked=False)
-    pointer, size = p(), ctypes.c_size_t()
     with backend.gpu.current():
-        if find(ctypes.byref(pointer), ctypes.byref(size), module.module.ptr, name.encode()):
+        status, pointer, size = driver.api.cuModuleGetGlobal(module.module.ptr, name.encode())
+        if status:
             raise ValueError(f"the module has no __device__ or __constant__ variable {name!r}")
-        if prod(shape) * dtype.itemsize > size.value:
-            raise ValueError(
-                f"{name!r} has {size.value} bytes, too few for shape {shape} of {dtype}"
-            )
-        memory = cupy.cuda.UnownedMemory(pointer.value, size.value, module, backend.index)
+        if prod(shape) * dtype.itemsize > size:
+            raise ValueError(f"{name!r} has {size} bytes, too few for shape {shape} of {dtype}")
+        memory = cupy.cuda.UnownedMemory(int(pointer), size, module, backend.index)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))

@@ -1,10 +1,7 @@
-"""What a `cupy.RawKernel` takes, and arguments checked and converted to match."""
+"""What a `cupy.RawKernel` takes, and the way of each argument into its parameters."""
 
 from __future__ import annotations
 
-import ctypes
-import numbers
-import struct
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -12,26 +9,16 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ..._task.errors import DeviceError
+from ..._errors import DeviceError
+from ..._kernel.signature import Array, Packed, Scalar
+from ..._native import Conversion
 from . import driver
 
 _POINTER, _CONST, _SIZE_SHIFT = 256, 512, 10
-_ACCEPTED: dict[str, Any] = {
-    "b": (numbers.Integral, np.bool_),
-    "i": (numbers.Integral, np.bool_),
-    "u": (numbers.Integral, np.bool_),
-    "f": (numbers.Real,),
-    "c": (numbers.Complex,),
-}
-_pack_move = struct.Struct("6q").pack
-_LEAST_WORD, _MOST_WORD = -(2**63), 2**63 - 1
-
-
-class Address(NamedTuple):
-    """An array argument."""
-
-    pointer: int
-    dtype: np.dtype[Any]
+#: For each kind of parameter, the kinds of scalar that it takes.
+_ACCEPTED = {"b": "biu", "i": "biu", "u": "biu", "f": "biuf", "c": "biufc"}
+#: A converted scalar may be a complex number.
+_WORDS_PER_CONVERSION = 2
 
 
 class Parameter(NamedTuple):
@@ -43,45 +30,24 @@ class Parameter(NamedTuple):
     dtype: np.dtype[Any] | None = None
     is_const: bool = False
 
-    def encode(self, value: Any) -> bytes:
-        if isinstance(value, Address) or value is None:
+    def check(self, packed: Packed, shown: str) -> None:
+        if isinstance(packed, Array) or (isinstance(packed, Scalar) and packed.dtype is None):
             if self.is_pointer is False or self.size != 8:
                 raise TypeError(f"is {self.dtype or 'a value'}, but got an array or None")
-            if value is not None and not self._points_to(value.dtype):
-                raise TypeError(f"points to {self.dtype}, but got an array of {value.dtype}")
-            return (value.pointer if value else 0).to_bytes(8, "little")
+            if isinstance(packed, Array) and not self._points_to(packed.dtype):
+                raise TypeError(f"points to {self.dtype}, but got an array of {packed.dtype}")
+            return
+        given = packed.dtype if isinstance(packed, Scalar) else None
         if self.is_pointer:
-            raise TypeError(f"is a pointer, but got {value!r}; pass a device array")
+            raise TypeError(f"is a pointer, but got {shown}; pass a device array")
         if self.dtype is None:
-            if isinstance(value, np.generic) and value.itemsize == self.size:
-                return value.tobytes()
-            raise TypeError(
-                f"needs a NumPy scalar or record of {self.size} bytes, but got {value!r}"
-            )
-        if not isinstance(value, _ACCEPTED[self.dtype.kind]):
-            raise TypeError(f"is {self.dtype}, but got {value!r}; convert it first")
-        try:
-            return np.array(value if self.dtype.kind in "fc" else int(value), self.dtype).tobytes()
-        except OverflowError:
-            raise ValueError(f"is {self.dtype}, which cannot hold {value}") from None
-
-    def move_from(self, word: int, value: Any) -> bytes | None:
-        """How express.c encodes values of the type of `value`, from their packed `word`.
-
-        `value` has passed `encode`. None for a conversion that only that can do.
-        """
-        dtype, least, most, narrows = self.dtype, _LEAST_WORD, _MOST_WORD, False
-        if value is None:
-            return b""
-        if not (dtype is None or isinstance(value, Address)):
-            given = np.dtype(type(value))
-            if given == np.int64 and dtype.kind in "iu":
-                least, most = np.iinfo(dtype).min, min(np.iinfo(dtype).max, most)
-            elif given == np.float64 and dtype == np.float32:
-                narrows = True
-            elif given != dtype:
-                return None
-        return _pack_move(word, self.offset, self.size, least, most, narrows)
+            is_numpy = isinstance(packed, Scalar) and not packed.is_pythons
+            if given is None or not is_numpy or given.itemsize != self.size:
+                raise TypeError(
+                    f"needs a NumPy scalar or record of {self.size} bytes, but got {shown}"
+                )
+        elif given is None or given.kind not in _ACCEPTED[self.dtype.kind]:
+            raise TypeError(f"is {self.dtype}, but got {shown}; convert it first")
 
     def _points_to(self, dtype: np.dtype[Any]) -> bool:
         if self.dtype is None or self.dtype.itemsize == 1:  # void, structs and bytes view anything
@@ -90,47 +56,52 @@ class Parameter(NamedTuple):
         return dtype == self.dtype or (both_integers and dtype.itemsize == self.dtype.itemsize)
 
 
-def encode(name: str, parameters: Sequence[Parameter], values: Sequence[Any]) -> bytes:
-    """The kernel's parameter block."""
-    if len(values) != len(parameters):
+class ParameterLayout(NamedTuple):
+    size: int
+    moves: list[tuple[int, int, int]]
+    conversions: list[Conversion]
+
+
+def lay_out(
+    name: str, parameters: Sequence[Parameter], arguments: Sequence[Packed], shown: Sequence[str]
+) -> ParameterLayout:
+    """Check a call's arguments, which errors give as `shown`, and say where their words go."""
+    if len(arguments) != len(parameters):
         raise TypeError(
-            f"kernel {name!r} takes {len(parameters)} argument(s), but got {len(values)}; "
+            f"kernel {name!r} takes {len(parameters)} argument(s), but got {len(arguments)}; "
             "the call is launch(kernel, extent, *args)"
         )
-    block = b""
-    for number, (parameter, value) in enumerate(zip(parameters, values, strict=True), 1):
+    moves, conversions = [], []
+    word, spare_word = 1, 1 + sum(packed.words for packed in arguments)
+    for number, (parameter, packed) in enumerate(zip(parameters, arguments, strict=True)):
+        what = f"parameter {number + 1} of kernel {name!r}"
         try:
-            block = block.ljust(parameter.offset, b"\0") + parameter.encode(value)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"parameter {number} of kernel {name!r} {error}") from None
-    return block
-
-
-def moves_for(
-    parameters: Sequence[Parameter], values: Sequence[Any], lengths: Sequence[int]
-) -> bytes | None:
-    """The same as `encode`, for express.c. `lengths` are the bytes of each value once packed."""
-    moves, word = b"", 0
-    for parameter, value, length in zip(parameters, values, lengths, strict=True):
-        if (move := parameter.move_from(word, value)) is None:
-            return None
-        moves, word = moves + move, word + length // 8
-    return moves
+            parameter.check(packed, shown[number])
+        except TypeError as error:
+            raise TypeError(f"{what} {error}") from None
+        given, target = packed.dtype if isinstance(packed, Scalar) else None, parameter.dtype
+        if given is not None and target is not None and given != target:
+            conversions.append(Conversion(word, given, spare_word, target, what))
+            moves.append((spare_word, parameter.offset, parameter.size))
+            spare_word += _WORDS_PER_CONVERSION
+        elif packed.words:  # None has no word, and stays a null pointer
+            moves.append((word, parameter.offset, parameter.size))
+        word += packed.words
+    size = max((parameter.offset + parameter.size for parameter in parameters), default=0)
+    return ParameterLayout(size, moves, conversions)
 
 
 def parameters_of(kernel: Any) -> list[Parameter]:
     """Compiles, so it is slow. The kernel's GPU must be current."""
-    if not hasattr(driver.library, "cuFuncGetParamInfo"):
+    if driver.call(driver.api.cuDriverGetVersion) < 12040:
         raise DeviceError(
             f"launching RawKernel {kernel.name!r} needs driver 550 (CUDA 12.4) or later; "
             "upgrade the driver, or launch it inside queue.call"
         )
-    function = kernel.kernel
-    query = driver.bind("cuFuncGetParamInfo", *[ctypes.c_void_p] * 4, checked=False)
-    offset, size = ctypes.c_size_t(), ctypes.c_size_t()
     found: list[Parameter] = []
-    while not query(function.ptr, len(found), ctypes.byref(offset), ctypes.byref(size)):
-        found.append(Parameter(offset.value, size.value))
+    # The driver gives no count: it refuses the position after the last.
+    while not (answer := driver.api.cuFuncGetParamInfo(kernel.kernel.ptr, len(found)))[0]:
+        found.append(Parameter(*answer[1:]))
     codes = _type_codes(kernel, len(found)) if kernel.code and found else None
     return found if codes is None else list(map(_with_type, found, codes))
 

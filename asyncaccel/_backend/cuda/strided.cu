@@ -8,16 +8,17 @@ struct Plan {
     char *dst;
     const char *src;                       // null: fill with `pattern`
     const long long *dst_rows, *src_rows;  // optional: where along the first axis each row is
-    long long word_bytes, ndim, count;
+    long long count;                       // of items
+    long long words_per_item, word_bytes, dst_offset, ndim;
     Axis axes[MAX_AXES];
     unsigned char pattern[PATTERN_BYTES];
 };
 
 template <typename Word, typename Index>
 __device__ void move_words(const Plan &plan) {
-    for (long long k = blockIdx.x * (long long)blockDim.x + threadIdx.x; k < plan.count;
+    for (long long k = blockIdx.x * (long long)blockDim.x + threadIdx.x; k < plan.count * plan.words_per_item;
          k += gridDim.x * (long long)blockDim.x) {
-        long long to = 0, from = 0;
+        long long to = plan.dst_offset, from = 0;
         Index rest = k;
         for (int axis = plan.ndim - 1; axis > 0; axis--) {
             Index length = plan.axes[axis].length, at = rest % length;
@@ -34,7 +35,7 @@ __device__ void move_words(const Plan &plan) {
 template <typename Word>
 __device__ void move(const Plan &plan) {
     // Dividing 64-bit integers is several times slower.
-    if (plan.count <= 0xffffffffLL) move_words<Word, unsigned>(plan);
+    if (plan.count * plan.words_per_item <= 0xffffffffLL) move_words<Word, unsigned>(plan);
     else move_words<Word, long long>(plan);
 }
 

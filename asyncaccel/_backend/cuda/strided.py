@@ -1,105 +1,136 @@
-"""Plans the driver calls that copy or fill memory which one GPU can reach."""
+"""The templates that copy or fill memory which one GPU can reach."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.resources import files
 from itertools import chain
-from math import gcd, prod
-from typing import Any, NamedTuple, TypeAlias
+from math import gcd
+from typing import Any, TypeAlias
 
 import cupy
+import numpy as np
 
-from ..._task import Preparation
-from ..layout import Axis, View, copy_axes, is_one_block
-from . import driver
+from ..._array import ArrayRef, View
+from ..._array.layout import Axis, copy_axes, is_one_block, packed
+from ..._native import (
+    DST_WORD,
+    ITEM_WORD,
+    SRC_WORD,
+    Command,
+    CopyCommand,
+    KernelCommand,
+    MemsetCommand,
+    Scratch,
+    Template,
+)
+from ..._task import BackgroundInit
+from ..lowering import template_after
 from .gpu import Gpu
 
 _MAX_AXES = 24
 _PATTERN_BYTES = 256
 _BLOCK = 256
 _MAX_BLOCKS = 1 << 16
-_PLAN = struct.Struct(f"7q{3 * _MAX_AXES}q{_PATTERN_BYTES}s")
+#: The `Plan` of strided.cu, whose pointers, count and pattern come from a call's words.
+_PLAN = struct.Struct(f"40x4q{3 * _MAX_AXES}q{_PATTERN_BYTES}x")
+_DST_AT, _SRC_AT, _ROWS_AT, _COUNT_AT = 0, 8, 16, 32
+_PATTERN_AT = _PLAN.size - _PATTERN_BYTES
+_WRITTEN = (True, False, False, False)
 
-#: Takes the stream.
-DriverCall: TypeAlias = Callable[[int], object]
-
-
-class Moves(NamedTuple):
-    calls: list[DriverCall]
-    #: The kernel that must be loaded first, if one is used.
-    kernel: Preparation[Any] | None = None
+#: A command, or what makes one of the strided kernel once that is loaded.
+_Step: TypeAlias = Command | Callable[[Any], Command]
 
 
-_kernels: dict[Gpu, Preparation[Any]] = {}
-
-
-def strided_kernel(gpu: Gpu) -> Preparation[Any]:
+def strided_kernel(gpu: Gpu) -> BackgroundInit[Any]:
     def load() -> Any:
         source = files(__package__).joinpath("strided.cu").read_text()
         options = (f"-DMAX_AXES={_MAX_AXES}", f"-DPATTERN_BYTES={_PATTERN_BYTES}")
         with gpu.current():
             return cupy.RawKernel(source, "asyncaccel_strided", options).kernel
 
-    if gpu not in _kernels or _kernels[gpu].error:  # memory may have been short: try again
-        _kernels[gpu] = Preparation(load)
-    return _kernels[gpu]
+    if gpu.strided_kernel is None or gpu.strided_kernel.error:  # memory may have been short
+        gpu.strided_kernel = BackgroundInit(load)
+    return gpu.strided_kernel
 
 
-def plan_copy(
-    gpu: Gpu, dst: View, src: View, rows: int | None = None, dst_rows: int = 0, src_rows: int = 0
-) -> Moves:
-    """`dst_rows` and `src_rows` are the addresses of `rows` indices, or 0."""
-    axes = copy_axes(dst, src, rows)
-    if any(axis.length == 0 for axis in axes):
-        return Moves([])
-    if rows is None and is_one_block(axes, dst.itemsize):
-        return Moves(
-            [partial(driver.copy, dst.pointer, src.pointer, axes[0].length * dst.itemsize)]
-        )
-    kernel = strided_kernel(gpu)
-    pointers = (dst.pointer, src.pointer, dst_rows, src_rows)
-    return Moves([_kernel_call(kernel, pointers, axes, dst.itemsize)], kernel)
-
-
-def plan_fill(gpu: Gpu, dst: View, item: bytes) -> Moves:
-    if 0 in dst.shape:
-        return Moves([])
-    axes = copy_axes(dst, dst._replace(strides=(0,) * len(dst.shape)))
-    if len(axes) == 1 and axes[0].dst_stride == len(item):
-        for size, memset in driver.memset.items():
-            if item == item[:size] * (len(item) // size) and dst.pointer % size == 0:
-                count = axes[0].length * len(item) // size
-                return Moves(
-                    [partial(memset, dst.pointer, int.from_bytes(item[:size], "little"), count)]
-                )
-    axes = [axis._replace(src_stride=0) for axis in axes]
-    kernel = strided_kernel(gpu)
-    parts = {at: item[at : at + _PATTERN_BYTES] for at in range(0, len(item), _PATTERN_BYTES)}
-    calls = [
-        _kernel_call(kernel, (dst.pointer + at, 0, 0, 0), axes, len(part), part)
-        for at, part in parts.items()
+def copy_template(
+    gpu: Gpu, dst: ArrayRef, src: ArrayRef, rows: int | None, may_overlap: bool
+) -> Template:
+    to, source = View(*dst.region), View(*src.region)
+    label, alignment = "memcpy" if rows is None else "copy_rows", gcd(8, dst.pointer, src.pointer)
+    if not may_overlap:
+        return _template(gpu, label, [_copy(to, DST_WORD, source, SRC_WORD, alignment, rows)])
+    aside = packed(source)
+    steps = [
+        _copy(aside, ITEM_WORD, source, SRC_WORD, alignment),
+        _copy(to, DST_WORD, aside, ITEM_WORD, alignment),
     ]
-    return Moves(calls, kernel)
+    allocate = partial(gpu.scratch, (src.size * source.itemsize,), np.dtype(np.uint8))
+    return _template(gpu, label, steps, [Scratch(ITEM_WORD, allocate)])
 
 
-def _kernel_call(
-    kernel: Preparation[Any],
-    pointers: tuple[int, int, int, int],
+def _copy(
+    dst: View, dst_word: int, src: View, src_word: int, alignment: int, rows: int | None = None
+) -> _Step:
+    axes = copy_axes(dst, src, rows)
+    if rows is None and is_one_block(axes, dst.itemsize):
+        return CopyCommand(dst_word, src_word, dst.itemsize)
+    moves = [(dst_word, _DST_AT, 8), (src_word, _SRC_AT, 8), (SRC_WORD + 1, _ROWS_AT, 16)]
+    return _strided(axes, dst.itemsize, alignment, moves)
+
+
+def fill_template(gpu: Gpu, dst: ArrayRef, period: int) -> Template:
+    """The item repeats itself every `period` bytes, unless that is 0."""
+    view = View(*dst.region)
+    axes, size = copy_axes(view, view), view.itemsize
+    if period and is_one_block(axes, size):
+        return _template(gpu, "fill", [MemsetCommand(period, size)])
+    axes = [axis._replace(src_stride=0) for axis in axes]
+    steps = []
+    for at in range(0, size, _PATTERN_BYTES):
+        part = min(size - at, _PATTERN_BYTES)
+        moves = [(DST_WORD, _DST_AT, 8), (ITEM_WORD + at // 8, _PATTERN_AT, part)]
+        steps.append(_strided(axes, part, gcd(8, dst.pointer), moves, at))
+    return _template(gpu, "fill", steps)
+
+
+def _strided(
     axes: list[Axis],
     itemsize: int,
-    pattern: bytes = b"",
-) -> DriverCall:
+    alignment: int,
+    moves: list[tuple[int, int, int]],
+    dst_offset: int = 0,
+) -> _Step:
     """Items move as the widest words that every address allows."""
-    word = gcd(8, itemsize, *pointers[:2], *chain.from_iterable(axis[1:] for axis in axes))
-    if word < itemsize:
-        axes = [*axes, Axis(itemsize // word, word, word)]
+    word = gcd(alignment, itemsize, *chain.from_iterable(axis[1:] for axis in axes))
+    per_item = itemsize // word
+    if per_item > 1:
+        axes = [*axes, Axis(per_item, word, word)]
     if len(axes) > _MAX_AXES:
         raise ValueError(f"a GPU copies at most {_MAX_AXES - 1} strided axes, not {len(axes) - 1}")
-    count = prod(axis.length for axis in axes)
     unused = (0,) * 3 * (_MAX_AXES - len(axes))
-    words = _PLAN.pack(*pointers, word, len(axes), count, *chain(*axes), *unused, pattern)
-    grid = (min(-(-count // _BLOCK), _MAX_BLOCKS), 1, 1)
-    return lambda stream: driver.launch(kernel.get().ptr, grid, (_BLOCK, 1, 1), 0, words, stream)
+    plan = _PLAN.pack(per_item, word, dst_offset, len(axes), *chain(*axes), *unused)
+    return lambda kernel: KernelCommand(
+        kernel.ptr,
+        (_MAX_BLOCKS, 1, 1),
+        (_BLOCK, 1, 1),
+        plan,
+        [*moves, (0, _COUNT_AT, 8)],
+        per_block=max(1, _BLOCK // per_item),
+        owner=kernel,
+    )
+
+
+def _template(
+    gpu: Gpu, label: str, steps: Sequence[_Step], scratch: Sequence[Scratch] = ()
+) -> Template:
+    needs = [] if all(isinstance(step, Command) for step in steps) else [strided_kernel(gpu)]
+
+    def build() -> Template:
+        commands = [step if isinstance(step, Command) else step(needs[0].get()) for step in steps]
+        return Template(label, commands, _WRITTEN, scratch=scratch, is_copy=True)
+
+    return template_after(needs, build, label, _WRITTEN, is_copy=True)

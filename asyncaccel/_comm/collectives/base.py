@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend
+from ..._array import Array
+from ..._backend import Backend
 from ..._task import Steps, Task
 from .. import staging
 from ..endpoint import Endpoint
@@ -163,7 +164,7 @@ class ArrayCollective(Collective):
         elif scalar is not None and not result.ndim:
             return as_scalar(result, scalar)
         elif gpu is not None:
-            out = gpu.empty(staging.side_lane(gpu), result.shape, result.dtype)
+            out = gpu.empty(staging.side_executor(gpu), result.shape, result.dtype)
         elif len(self.endpoint.local_ranks.rank_map.local) == 1:
             return result
         else:

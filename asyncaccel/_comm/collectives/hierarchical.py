@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._backend import Array
+from ..._array import Array
 from ..._task import Steps
 from ..rank_map import RankMap
 from ..staging import BYTE, as_bytes, concatenate

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend, as_array
+from ..._array import Array, array_ref, as_array
+from ..._backend import Backend
 from ..._backend.checks import writable
-from ..._backend.kernel_work import check_reduction_out
+from ..._backend.lowering import check_reduction_out
 from ..._kernel import EXACT_SUM, SUM, Op, exact
 from ..._kernel.spec import ReductionLayout, listed
-from ..._task import Operation, Steps, Task, graph, step
+from ..._task import Operation, Steps, Task, Withdrawal, graph, step
 from .. import staging
 from ..endpoint import Endpoint
 from .base import Collective, Part
@@ -22,7 +23,7 @@ from .lone import allreduce_alone
 
 
 class ReduceAcross(Collective):
-    """Runs a kernel's reduction on the queue's lane, and combines its results across ranks."""
+    """Runs a kernel's reduction on the queue's executor, and combines its results across ranks."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class ReduceAcross(Collective):
         super().__init__(endpoint, local.label)
         self._local, self._ops, self._out = local, listed(op), out
         self._target: Array = None if out is None else _checked_target(backend, op, out)
-        self.on_lane = local.on_lane
+        self.on_device, self.has_unknown_accesses = local.on_device, local.has_unknown_accesses
         self.replayable = out is not None
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -45,10 +46,16 @@ class ReduceAcross(Collective):
     def bytes_moved(self, task: Task[Any]) -> int:
         return 0  # its arrays are the kernel's, and stay here
 
-    def recall(self, task: Task[Any]) -> bool:
-        """Like any kernel, it can be withdrawn while it waits for its compile or its lane."""
-        steps = [each for each in task._predecessors if each._operation is self._local]
-        return graph.withdraw(steps, f"{task._describe()} was withdrawn") > 0
+    def operands(self) -> Sequence[Any]:
+        return (*self._local.operands(), *(() if self._out is None else (self._target,)))
+
+    def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
+        """Like any kernel, it can be withdrawn while it waits for its compile or its device."""
+        steps = graph.info(task).predecessors
+        local = [each for each in steps if graph.info(each).operation is self._local]
+        if graph.withdraw(local, f"{graph.describe(task)} was withdrawn"):
+            return Withdrawal.WHOLLY
+        return super().withdraw(task, reason, abandon)
 
     def call_text(self) -> str:
         return f"launch_reduce(op={', '.join(op.name for op in self._ops)})"
@@ -57,9 +64,10 @@ class ReduceAcross(Collective):
         return "a value count of", len(data), ", ".join(value.dtype.name for _, value in data)
 
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
-        parts = yield step(self._local, task._lane, tuple(graph.issued_predecessors(task)))
-        target = self._target
-        reduction: ReductionLayout = self._local.reduction  # type: ignore[attr-defined]
+        facts, target = graph.info(task), self._target
+        after = graph.issued_predecessors(task)
+        reduction: ReductionLayout
+        reduction, parts = yield step(self._local, facts.executor, after, facts.priority)
         if target is not None:
             reduction.check_out_size(target.size)
             reduction.check_out_dtype(self._local.label, target.dtype)
@@ -105,5 +113,5 @@ def _checked_target(backend: Backend, op: Op | tuple[Op, ...], out: Any) -> Arra
         raise TypeError(
             f"out= is on {gpu.device} and the queue on {backend.device}; allocate it on the queue"
         )
-    check_reduction_out(target, target.size, op)
+    check_reduction_out(array_ref(target), op)
     return target

@@ -10,9 +10,9 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ..._errors import CommError
 from ..._task import Procedure, Steps, Task, step
 from ..._task.environment import is_switched_on
-from ..._task.errors import CommError
 from ..._task.failure import own_copy
 from ..._task.internal import defer
 from ..endpoint import Endpoint

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array
+from ..._array import Array
 from ..._kernel import Op
 from ..poller import as_comm_error, poller
 from .base import as_scalar

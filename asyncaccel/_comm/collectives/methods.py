@@ -8,12 +8,11 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ..._backend import Array, as_array, is_array
+from ..._array import Array, Declared, as_array, is_array
 from ..._backend.checks import writable
 from ..._kernel import EXACT_SUM, MAX, MIN, SUM, Op
 from ..._native import plain_bytes
 from ..._task import Task
-from ..._task.declared import Declared
 from ..endpoint import Endpoint
 from ..messages import pickled
 from ..options import Options

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Backend
-from ..._task import Steps, Task
-from ..._task.errors import CommError
+from ..._array import Array
+from ..._backend import Backend
+from ..._errors import CommError
+from ..._task import Steps, Task, graph
 from .. import staging
 from ..endpoint import Endpoint
 from ..staging import as_bytes
@@ -67,8 +68,11 @@ class _Rooted(ArrayCollective):
         """Raise if this rank expected something else."""
 
     def _gpu_for(self, task: Task[Any]) -> Backend | None:
-        backend = task._lane.backend if task._lane else self.endpoint.rank_state.device()._backend
-        return backend if backend.kind == "cuda" else None
+        executor = graph.info(task).executor
+        backend: Backend = (
+            executor.backend if executor else self.endpoint.rank_state.device()._backend
+        )
+        return None if backend.is_host else backend
 
     def origin(self) -> tuple[bool, type | None]:
         return not isinstance(self.x, np.ndarray), self.scalar

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._backend import Array
+from ..._array import Array
 from ..._kernel import MAX, MIN, PROD, SUM, Op
 from ..._native import plain_bytes
 from ..._task import Steps

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array
+from ..._array import Array
 from ..._task import Steps, Task
 from .. import staging
 from ..endpoint import Endpoint

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array
+from ..._array import Array
 from ..._kernel import EXACT_SUM, Op
 from ..._task import Steps, Task
 from .. import staging

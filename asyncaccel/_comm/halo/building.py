@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from ..._backend import Array
+from ..._array import Array
 from ..._task import Steps, Task
 from .. import staging
 from ..channel import Channel

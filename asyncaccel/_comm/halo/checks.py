@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, as_array
+from ..._array import Array, as_array
 from ..._kernel import EXACT_SUM, Op, exact
 from ..staging import gpu_of
 from .plan import RowMapping, Side

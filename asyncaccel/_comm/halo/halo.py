@@ -7,19 +7,20 @@ from functools import cached_property
 from types import TracebackType
 from typing import Any, Self, Unpack
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from ..._backend import Array
+from ..._array import Array
+from ..._backend import PLACEHOLDER
 from ..._backend.checks import writable
+from ..._errors import ClosedError
 from ..._kernel import SUM, Indices, Op
 from ..._queue import BaseQueue
 from ..._task import Operation, Task
-from ..._task.errors import ClosedError
 from ..channel import Channel
 from ..comm import Comm
 from ..endpoint import Endpoint
 from ..options import Options
+from ..staging import gpu_of
 from . import checks, planning
 from .blocks import GridBlock
 from .building import Build
@@ -201,7 +202,7 @@ class Halo:
             if isinstance(queue, BaseQueue):
                 # With nobody to wait for, the queue's work need not return to Python here.
                 options = {**options, "name": options.get("name") or operation.label}
-                operation = queue._backend.placeholder()
+                operation = PLACEHOLDER
         return self._channel.endpoint.submit(operation, arrays, options)
 
     def close(self) -> None:
@@ -279,8 +280,7 @@ class Halo:
 
 
 def _layout_key(array: Array) -> tuple[Any, ...]:
-    gpu = None if isinstance(array, np.ndarray) else array.data.device_id
-    return array.shape, array.strides, array.dtype, gpu
+    return array.shape, array.strides, array.dtype, gpu_of(array)
 
 
 def _endpoint_of(comm: Comm) -> Endpoint:

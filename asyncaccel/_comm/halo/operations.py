@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._backend import Array
+from ..._array import Array
+from ..._errors import CommError
 from ..._kernel import EXACT_SUM, Op, exact
 from ..._task import Steps, Task, graph
-from ..._task.errors import CommError
 from .. import staging
 from ..channel import Channel
 from ..operation import Communication
@@ -41,7 +41,7 @@ class Exchange(Communication):
         self._sources, self._targets, self._result = sources, targets, result
         self.is_message = packing.mapping.is_half
         # The pack kernel then reaches the GPU ahead of the kernel that it is to overlap.
-        self.on_lane = packing.packs_on_gpu
+        self.on_device = packing.packs_on_gpu
         self.prerequisites = packing.prerequisites
 
     @property
@@ -55,6 +55,9 @@ class Exchange(Communication):
             [array[box] for array in self._targets for box in written],
         )
 
+    def operands(self) -> Sequence[Any]:
+        return (*self._sources, *self._targets)
+
     def bytes_moved(self, task: Task[Any]) -> int:
         return self._packing.bytes
 
@@ -67,7 +70,7 @@ class Exchange(Communication):
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         packing = self._packing
         buffers = packing.take_buffers()
-        after = tuple(graph.issued_predecessors(task)) if self.on_lane else ()
+        after = graph.issued_predecessors(task) if self.on_device else ()
         yield from packing.pack(self._sources, buffers, after)
         outgoing = packing.outgoing(self._sources, buffers)
         incoming = packing.incoming(self._targets, buffers)

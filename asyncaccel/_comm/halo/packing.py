@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._backend import Array, Backend, DeviceLane, device
-from ..._task import Operation, Steps, Task, step
+from ..._array import Array
+from ..._backend import Backend, device
+from ..._task import Executor, Operation, Steps, Task, step
 from .. import staging
 from .plan import RowMapping, Side, as_run
 from .selection import Selection
@@ -41,14 +42,11 @@ class _Record(NamedTuple):
 
     def views(self, memory: Array, count: int) -> list[Array]:
         """Each array's part of the `count` records in `memory`."""
-        views = []
+        backend, views = staging.gpu_of(memory) or device("cpu")._backend, []
         for offset, block, dtype in self.fields:
             inner = (prod(block[axis + 1 :]) * dtype.itemsize for axis in range(len(block)))
             shape, strides, start = (count, *block), (self.size, *inner), memory[offset:]
-            if isinstance(memory, np.ndarray):
-                views.append(np.ndarray(shape, dtype, start, 0, strides))
-            else:
-                views.append(type(memory)(shape, dtype, start.data, strides))
+            views.append(backend.view(start, shape, dtype, strides))
         return views
 
 
@@ -68,9 +66,9 @@ class Buffers:
         self.totals = totals
 
     @cached_property
-    def lane(self) -> DeviceLane:
-        """Not the shared side lane, because it waits for the kernels that the run follows."""
-        return self._backend.open_lane(-1)
+    def executor(self) -> Executor:
+        """Not the shared side executor, because it waits for the kernels that the run follows."""
+        return self._backend.open_executor(-1)
 
 
 class Packing:
@@ -176,7 +174,7 @@ class Packing:
                 selection.gather_now(array, field)
         elif moves:
             copies = [selection.gather(array, field) for selection, array, field in moves]
-            yield _in_order(copies, buffers.lane, after)
+            yield _in_order(copies, buffers.executor, after)
 
     def unpack(self, arrays: Sequence[Array], buffers: Buffers) -> Steps[None]:
         buffer = buffers.totals if self.mapping.combines else buffers.inbox
@@ -186,10 +184,12 @@ class Packing:
                 selection.scatter_now(array, field)
         elif moves:
             copies = [selection.scatter(array, field) for selection, array, field in moves]
-            yield _in_order(copies, buffers.lane, ())
+            yield _in_order(copies, buffers.executor, ())
 
 
-def _in_order(copies: list[Operation], lane: DeviceLane, after: tuple[Task[Any], ...]) -> Task[Any]:
+def _in_order(
+    copies: list[Operation], executor: Executor, after: tuple[Task[Any], ...]
+) -> Task[Any]:
     for copy in copies:
-        after = (step(copy, lane, after),)
+        after = (step(copy, executor, after),)
     return after[0]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._backend import Array, Backend
+from ..._array import Array
+from ..._backend import Backend
 from ..._task import Operation, Task, step
 from .. import staging
 from .plan import Rows, as_run
@@ -57,11 +58,11 @@ class Selection:
 
     def _upload(self, rows: Rows) -> Array:
         backend = self._backend
-        if backend.kind == "cpu":
+        if backend.is_host:
             return rows
         on_device = backend.scratch(rows.shape, rows.dtype)
         self.uploads += (
-            step(backend.copy(on_device, rows, fresh=True), staging.side_lane(backend)),
+            step(backend.copy(on_device, rows, fresh=True), staging.side_executor(backend)),
         )
         return on_device
 

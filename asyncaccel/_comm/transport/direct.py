@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._task.errors import TaskCancelled
+from ..._errors import TaskCancelled
 from ..._task.failure import own_copy
 from .. import library
 from ..library import mpi, post_bytes

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
-from ..._backend import Array
+from ..._array import Array
+from ..._errors import CommError
 from ..._task import Task
-from ..._task.errors import CommError
 from ..._task.internal import defer
 from ..ticket import OrderTicket
 from .matching import ANY, overlap

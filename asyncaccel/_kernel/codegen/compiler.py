@@ -13,7 +13,7 @@ from numba import typeof
 from numba.core import types
 from numba.core.errors import TypingError
 
-from ..._task.errors import CompileError
+from ..._errors import CompileError
 from ..frozen import FrozenFunction, FrozenModule, Snapshot, rebuild_tuple
 from ..language import BUILTINS
 from ..spec import KernelSpec

@@ -16,7 +16,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import types
 
-from ..._task.errors import CompileError
+from ..._errors import CompileError
 from ..cache import Artefact
 from ..cuda_abi import OUT_OF_BOUNDS, Header
 from ..language import local_array

@@ -4,13 +4,18 @@
 #include "runtime.h"
 
 typedef struct {
-    char *dst;
-    const char *src;
-    const int64_t *dst_rows, *src_rows; /* optional: where along the first axis each row is */
     int64_t item_bytes, ndim;
     struct {
-        int64_t length, dst_stride, src_stride;
+        int64_t length, dst_stride, src_stride; /* the first axis needs no length, so one layout serves blocks of any size */
     } axes[];
+} copy_layout;
+
+typedef struct {
+    char *dst;
+    const char *src;                    /* null: fill with `item` */
+    const int64_t *dst_rows, *src_rows; /* optional: where along the first axis each row is */
+    const copy_layout *layout;
+    char item[];
 } copy_words;
 
 /* With a constant `size` the compiler makes each memcpy one move, and vectorises the fill. */
@@ -39,27 +44,28 @@ static void copy_line(char *dst, int64_t dst_stride, const char *src, int64_t sr
     }
 }
 
-/* Copies items `begin` to `end` between strided views that do not overlap. A source without strides makes it a fill. */
+/* Copies items `begin` to `end` between strided views that do not overlap. A fill has source strides of 0. */
 int64_t aa_copy(const void *words, int64_t begin, int64_t end, void *partial) {
     (void)partial;
     const copy_words *copy = words;
-    int64_t last = copy->ndim - 1;
+    const copy_layout *layout = copy->layout;
+    int64_t last = layout->ndim - 1;
     bool line_is_indexed = last == 0 && (copy->dst_rows || copy->src_rows);
     while (begin < end) {
         char *dst = copy->dst;
-        const char *src = copy->src;
+        const char *src = copy->src ? copy->src : copy->item;
         int64_t rest = begin, count = 1;
         for (int64_t axis = last; axis > 0; axis--) {
-            int64_t at = rest % copy->axes[axis].length;
-            rest /= copy->axes[axis].length;
-            dst += at * copy->axes[axis].dst_stride;
-            src += at * copy->axes[axis].src_stride;
-            if (axis == last) count = copy->axes[axis].length - at;
+            int64_t at = rest % layout->axes[axis].length;
+            rest /= layout->axes[axis].length;
+            dst += at * layout->axes[axis].dst_stride;
+            src += at * layout->axes[axis].src_stride;
+            if (axis == last) count = layout->axes[axis].length - at;
         }
-        dst += (copy->dst_rows ? copy->dst_rows[rest] : rest) * copy->axes[0].dst_stride;
-        src += (copy->src_rows ? copy->src_rows[rest] : rest) * copy->axes[0].src_stride;
+        dst += (copy->dst_rows ? copy->dst_rows[rest] : rest) * layout->axes[0].dst_stride;
+        src += (copy->src_rows ? copy->src_rows[rest] : rest) * layout->axes[0].src_stride;
         if (count > end - begin || (last == 0 && !line_is_indexed)) count = end - begin;
-        copy_line(dst, copy->axes[last].dst_stride, src, copy->axes[last].src_stride, count, copy->item_bytes);
+        copy_line(dst, layout->axes[last].dst_stride, src, layout->axes[last].src_stride, count, layout->item_bytes);
         begin += count;
     }
     return 0;

@@ -157,6 +157,20 @@ void aa_worker_reset(void);
 
 static inline bool aa_has_ended(aa_job *job) { return atomic_load(&job->status) > AA_RUNNING; }
 
+/* ---- signals.c: keeps signals from interrupting a change of the task graph ---- */
+
+bool aa_knows_pythons_handler(void);
+bool aa_has_plain_handler(int number);
+/* The caller vouches that Python handles this signal now. */
+void aa_learn_pythons_handler(int number);
+void aa_defer_signal(int number);
+void aa_restore_signals(void);
+/* These nest. The last release gives the signals that came meanwhile: the lowest bit is number 1. */
+void aa_hold_signals(void);
+uint64_t aa_release_signals(void);
+void aa_signals_reset(void);
+uint64_t aa_interrupts(void);
+
 /* ---- routines.c ---- */
 
 int64_t aa_copy(const void *words, int64_t begin, int64_t end, void *partial);

@@ -23,7 +23,7 @@ def to_dot(name: str, nodes: Sequence[Node]) -> str:
 
 def _shape(node: Node) -> str:
     operation = node.operation
-    return "hexagon" if operation.external else "box" if operation.on_lane else "ellipse"
+    return "hexagon" if operation.external else "box" if operation.on_device else "ellipse"
 
 
 def _quoted(text: object) -> str:

@@ -5,34 +5,32 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
-from ..._backend import DeviceLane
 from ..._backend.checks import checked_int
-from ..._task import After, Task, dependencies, process
+from ..._errors import Error
+from ..._task import After, Executor, Task, dependencies
 from ..._task import graph as task_graph
 from ..._task.blocks import with_block
-from ..._task.errors import Error
 from ..base import BaseQueue
 from .operation import Replay
+from .recorded_graph import RecordedGraph
 from .recording import Graph, Recording
-from .script import Script
 
 _MAX_TIMES = 2**63 - 1
 
 
 class ReplayMethods(BaseQueue):
-    """The private methods are right for a queue that runs everything in order, on one lane."""
+    """The private methods are right for a queue that runs everything in order, on one executor."""
 
-    def _keeps_replays_apart(self, script: Script) -> bool:
+    def _keeps_replays_apart(self, recorded: RecordedGraph) -> bool:
         return True
 
-    def _lane_for(self, task: Task[Any], order: tuple[Task[Any], ...], priority: int) -> DeviceLane:
-        return self._lane
+    def _executor_for(
+        self, task: Task[Any], order: tuple[Task[Any], ...], priority: int
+    ) -> Executor:
+        return self._executor
 
     def _step_settled(self, task: Task[Any]) -> None:
         pass
-
-    def _priority_of_call(self) -> int:
-        return 0
 
     @with_block
     def record(self, *, name: str = "replay") -> Generator[Graph, None, None]:
@@ -42,22 +40,21 @@ class ReplayMethods(BaseQueue):
         but later calls of the block take it as `after=` or as an argument. Results need `out=`,
         and arrays must be allocated beforehand.
         """
-        recorded, recording = Graph(name, self.device), Recording(self)
+        target = Graph(name, self.device)
+        recording = Recording(self, self._group.description, self._executor, self._new_order())
         with task_graph.lock:
             self._check_usable()
             if self._recording is not None:
                 raise Error(f"{self._group.description} is recording already; end that block first")
             self._recording = recording
-            was_express, self._group.express = self._group.express, False
         complete = False
         try:
-            yield recorded
+            yield target
             complete = True
         finally:
             with task_graph.lock:
                 self._recording = None
-                self._group.express = was_express and not self._closed
-                recording.end(recorded, complete=complete)
+                recording.end(target, complete=complete)
 
     def replay(
         self,
@@ -68,45 +65,46 @@ class ReplayMethods(BaseQueue):
         name: str | None = None,
         timed: bool = False,
         keep: object = None,
+        priority: int = 0,
     ) -> Task[None]:
         """Run a recorded graph `times` times, as one Task. Its passes never overlap.
 
         The first failure ends it. Its communication takes its place in each Comm's order now, for
         all passes. `times=0` only prepares the graph, as the first replay otherwise does.
         """
-        script = graph._script if type(graph) is Graph else None
+        recorded = graph._recorded if type(graph) is Graph else None
         if (
-            script is None
-            or script.backend is not self._backend
-            or script.generation != self._generation
+            recorded is None
+            or recorded.backend is not self._backend
+            or recorded.generation != task_graph.generation()
         ):
-            script = self._script_of(graph)
+            recorded = self._recorded_of(graph)
         if type(times) is not int or not 0 <= times <= _MAX_TIMES:
             times = _checked_times(times)
-        for order in script.orders:
+        for order in recorded.orders:
             order.check_usable()
-        replay = Replay(script, times, self)
-        if script.awaited:
-            after = (*dependencies(after, recorded=True), *script.awaited)
-        if (script.plan is None or script.plan.whole is None) and self._recording is None:
+        replay = Replay(recorded, times, self)
+        if recorded.awaited:
+            after = (*dependencies(after, recorded=True), *recorded.awaited)
+        if (recorded.plan is None or recorded.plan.whole is None) and self._recording is None:
             self._check_usable()
             replay.prepare()
-        return self._submit(replay, after, name, timed, keep)
+        return self._submit(replay, after, name, timed, keep, priority)
 
-    def _script_of(self, graph: Graph) -> Script:
+    def _recorded_of(self, graph: Graph) -> RecordedGraph:
         if not isinstance(graph, Graph):
             raise TypeError(
                 f"replay takes the graph of `with queue.record() as graph`, not {graph!r}"
             )
-        script = graph._finished()
-        if script.generation != process.generation:
-            raise process.inherited(f"graph {graph.name!r}")
-        if script.backend is not self._backend:
+        recorded = graph._finished()
+        if recorded.generation != task_graph.generation():
+            raise task_graph.inherited(f"graph {graph.name!r}")
+        if recorded.backend is not self._backend:
             raise TypeError(
                 f"graph {graph.name!r} was recorded on {graph.device} and the queue is on "
                 f"{self.device}; replay it on a queue of its own device"
             )
-        return script
+        return recorded
 
 
 def _checked_times(times: Any) -> int:

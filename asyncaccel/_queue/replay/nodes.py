@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from ..._task import Operation, Task
-from ..._task.errors import Error
-from ..._task.task import source_line
+from ..._task import Operation, Task, graph
 
 
 class Node(NamedTuple):
@@ -20,11 +18,10 @@ class Node(NamedTuple):
     results: Mapping[int, int]
     priority: int
     keep: object
-    code: CodeType | None
-    offset: int
+    origin: tuple[CodeType, int] | None
 
     def describe(self) -> str:
-        where = f" (recorded at {source_line(self.code, self.offset)})" if self.code else ""
+        where = f" (recorded at {graph.source_line(*self.origin)})" if self.origin else ""
         return f"task {self.name!r}{where}"
 
 
@@ -35,16 +32,5 @@ class RecordedTask(Task[Any]):
 
     position: int
 
-    def _refuse(self, *args: Any, **keywords: Any) -> NoReturn:
-        raise Error(
-            f"{self._describe()} was recorded, not run, so it can only be given to later calls of "
-            "the same recording; wait for the Task of queue.replay(graph) instead"
-        )
-
-    __await__ = wait = done = result = exception = as_future = _span = _check_real = _refuse
-
-    def cancel(self) -> bool:
-        return False
-
     def __repr__(self) -> str:
-        return f"<Task {self.name!r} on {self._group.description}: recorded>"
+        return f"<Task {self.name!r} on {graph.info(self).group.description}: recorded>"

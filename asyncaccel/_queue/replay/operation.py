@@ -5,132 +5,144 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._backend.stretch import Passes
-from ..._task import Operation, Task, graph
-from ..._task.errors import TaskCancelled
+from ..._backend import MARKER
+from ..._errors import TaskCancelled
+from ..._native import Work
+from ..._task import Operation, Task, Withdrawal, graph
 from ..._task.failure import Failure
 from ..._task.internal import checkpoint
-from .run import ReplayQueue, Run, note_culprit
-from .script import Planning, Script
+from .recorded_graph import Planning, RecordedGraph
+from .state import ReplayQueue, ReplayState, note_culprit
 
 
 class Replay(Operation):
-    """Goes to the lane itself if the graph is one stretch. Otherwise a `Run` submits its steps.
+    """Is issued itself if the recording is one graph of the device's. Otherwise it has steps.
 
     Unlike other operations it serves only one task.
     """
 
-    on_lane = True
+    on_device = True
     _planning: Planning | None = None
-    _passes: Passes | None = None
-    _run: Run | None = None
+    _launch: Work | None = None
+    _state: ReplayState | None = None
     _was_interrupted = False
 
-    def __init__(self, script: Script, times: int, queue: ReplayQueue) -> None:
-        self.script, self.times, self._queue = script, times, queue
+    def __init__(self, recorded: RecordedGraph, times: int, queue: ReplayQueue) -> None:
+        self.recorded, self.times, self._queue = recorded, times, queue
 
     def prepare(self) -> None:
-        """For a graph that is not known to be one stretch. Call it on the submitting thread."""
-        script = self.script
-        self._run = Run(script, self.times, self._queue)
-        if script.plan is None:
-            self._planning = script.planning()
+        """For a recording that may need steps. Call it on the submitting thread."""
+        recorded = self.recorded
+        self._state = ReplayState(recorded, self.times, self._queue)
+        if recorded.plan is None:
+            self._planning = recorded.planning()
             self.prerequisites = self._planning.prerequisites
 
     @property
     def label(self) -> str:
-        return self.script.name
+        return self.recorded.name
 
     @property
     def external(self) -> bool:  # type: ignore[override]
-        return self.script.external
+        return self.recorded.external
 
     @property
     def cancellable(self) -> bool:  # type: ignore[override]
-        return self.script.cancellable and not (self._run and self._run.has_started)
+        return self.recorded.cancellable and not (self._state and self._state.has_started)
 
     @property
     def follows_all(self) -> bool:  # type: ignore[override]
-        return self.script.has_marker
+        return self.recorded.has_marker
 
     precedes_all = follows_all
 
+    @property
+    def is_thread_bound(self) -> bool:  # type: ignore[override]
+        return bool(self.recorded.coroutines)
+
+    def operands(self) -> Sequence[Any]:
+        return ()  # each recorded call has seen to its own
+
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        return self.script.accesses
+        return self.recorded.accesses
 
     def submitted(self, task: Task[Any]) -> None:
-        script = self.script
-        latest, script.latest = script.latest, task
+        recorded = self.recorded
+        latest, recorded.latest = recorded.latest, task
         if latest is not None and (
-            script.fence
-            or latest._group is not task._group
-            or not self._queue._keeps_replays_apart(script)
+            recorded.fence
+            or graph.info(latest).group is not self._queue._group
+            or not self._queue._keeps_replays_apart(recorded)
         ):
-            self._keep_apart(latest, task)
-        if self._run is not None:
-            self._run.claim_places(task)
+            self._keep_apart(latest)
+        if self._state is not None:
+            self._state.take_tickets(task)
 
-    def _keep_apart(self, latest: Task[Any], task: Task[Any]) -> None:
+    def _keep_apart(self, latest: Task[Any]) -> None:
         """Wait for earlier replays that the queue's order leaves out, but not for their success."""
-        script = self.script
-        is_ordered = latest._group is task._group and self._queue._keeps_replays_apart(script)
+        recorded = self.recorded
+        is_ordered = graph.info(latest).group is self._queue._group
+        is_ordered = is_ordered and self._queue._keeps_replays_apart(recorded)
         # A replay that was skipped no longer waits for its fence, so the next must do so.
-        earlier = (script.fence, None if is_ordered else latest)
-        pending = tuple(each for each in earlier if each and each._state != graph.SETTLED)
-        script.fence = checkpoint(pending) if pending else None
-        if script.fence:
-            self.prerequisites += (script.fence,)
+        earlier = (recorded.fence, None if is_ordered else latest)
+        pending = tuple(each for each in earlier if each and not graph.is_settled(each))
+        recorded.fence = checkpoint(pending) if pending else None
+        if recorded.fence:
+            self.prerequisites += (recorded.fence,)
 
     def start(self, task: Task[Any]) -> None:
-        script = self.script
+        recorded = self.recorded
         if self._planning is not None:
             try:
-                script.plan = self._planning.get()
+                recorded.plan = self._planning.get()
             except Exception as error:
                 graph.fail(task, error)
-                self.dropped(task)
+                self.ended_early(task)
                 return
-        plan = script.plan
+        plan = recorded.plan
         assert plan is not None
-        stretch = plan.whole
-        if not (self.times and plan.steps):
-            self._run = None
-            script.backend.marker().start(task)
-        elif stretch is not None and self.times <= stretch.most_passes:
-            self._run = None
-            self._passes = stretch.passes(self.times, task._lane.priority)
-            self._passes.start(task)
+        whole, facts = plan.whole, graph.info(task)
+        executor = facts.executor
+        assert executor is not None
+        if not (self.times and plan.segments):
+            self._state = None
+            executor.issue(task, MARKER)
+        elif whole is not None and self.times <= whole.most_passes:
+            self._state = None
+            self._launch = whole.launch(self.times, executor.priority + facts.priority)
+            executor.issue(task, self._launch, self._ended)
         else:
-            self._run = self._run or Run(script, self.times, self._queue)
-            self._run.start(task, plan)
+            self._state = self._state or ReplayState(recorded, self.times, self._queue)
+            self._state.start(task, plan)
 
-    def result(self) -> None:
-        """Like `exception`, this is for the CPU's lane, which asks the task's own operation."""
-
-    def exception(self, word: int) -> BaseException:
-        passes: Any = self._passes
-        plan, error = self.script.plan, passes.exception(word)
+    def _ended(self, error: BaseException | None) -> None:
+        if error is None:
+            return
+        plan = self.recorded.plan
         assert plan is not None
-        note_culprit(error, self.script, plan.steps[0], passes, self.times, self.times)
+        note_culprit(error, self.recorded, plan.segments[0], self._launch, self.times, self.times)
         if self._was_interrupted and not isinstance(error, TaskCancelled):
             # The task has its outcome, so this is for the queue to report.
             self._queue._group.add(Failure(error, f"a replay of {self.label!r}"), error)
-        return error  # type: ignore[no-any-return]
+        raise error
 
-    def interrupt(self, task: Task[Any], reason: str, abandon: bool) -> bool | None:
-        if self._run is not None:
-            return self._run.interrupt(reason, abandon)
-        if self._passes is not None and self._passes.withdraw_rest():
-            self._was_interrupted = True
-            return True
-        return None
+    def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
+        plan = self.recorded.plan
+        if self._state is not None:
+            is_stopped = self._state.withdraw(reason, abandon)
+        else:
+            is_stopped = bool(
+                plan and plan.whole and self._launch and plan.whole.withdraw_rest(self._launch)
+            )
+            self._was_interrupted |= is_stopped
+        return Withdrawal.PARTLY if is_stopped else Withdrawal.TOO_LATE
 
-    def dropped(self, task: Task[Any]) -> None:
-        if self._run is not None:
-            self._run.dropped(task)
+    def ended_early(self, task: Task[Any]) -> None:
+        if self._state is not None:
+            self._state.replay_ended_early(task)
 
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
-        return None if self._run is None else self._run.needs_this_thread(task, forever)
+        return None if self._state is None else self._state.needs_this_thread(task, forever)
 
     def waits_for(self, task: Task[Any]) -> str | None:
-        return None if self._run is None else self._run.waits_for()
+        return None if self._state is None else self._state.waits_for()

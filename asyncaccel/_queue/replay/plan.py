@@ -1,98 +1,109 @@
-"""Cuts a recording into stretches that the device runs by itself, and the steps between them."""
+"""Cuts a recording into segments: graphs that the device runs by itself, and what is between."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..._backend import DeviceLane
-from ..._backend.stretch import Member, MemberError, Stretch
-from ..._task import Operation, Task, graph
+from ..._backend.device_graph import DeviceGraph, GraphNode, NodeError
+from ..._native import Work
+from ..._task import Executor, Operation, Task, graph
 from .nodes import Node
 
 
-class Step(NamedTuple):
-    """One task of a pass: a stretch, or else an operation."""
+class Segment(NamedTuple):
+    """One task of a pass: a device's graph, or else an operation."""
 
-    stretch: Stretch | None
+    device_graph: DeviceGraph | None
     operation: Operation | None
     #: Its nodes' positions in the recording.
     positions: tuple[int, ...]
-    #: The steps that it follows, and for a function those whose results are among its arguments.
+    #: The segments that it follows, and for a function those whose results are among its arguments.
     earlier: tuple[int, ...]
     results: dict[int, int]
     priority: int
 
 
 class _ResultOf(Operation):
-    """Gives what a member of a stretch would have given as a task of its own."""
+    """Gives what a node of a device's graph would have given as a task of its own."""
 
     label = "result"
 
-    def __init__(self, member: Any) -> None:
-        self._member = member
+    def __init__(self, work: Work) -> None:
+        self._work = work
 
     def start(self, task: Task[Any]) -> None:
-        graph.finish(task, self._member.result())
+        graph.finish(task, self._work.result())
 
 
-class Plan:
+class ReplayPlan:
     """Building one may block. The nodes' prerequisites must have ended."""
 
-    def __init__(self, nodes: Sequence[Node], lane: DeviceLane) -> None:
-        self.steps: list[Step] = []
-        self._step_of: dict[int, int] = {}
-        on_device = [_make_ready(node, lane) for node in nodes]
+    def __init__(self, nodes: Sequence[Node], executor: Executor) -> None:
+        self.segments: list[Segment] = []
+        self._segment_of: dict[int, int] = {}
+        self._works = [_as_work(node) for node in nodes]
+        on_device = [work is not None for work in self._works]
         for positions in partition([node.earlier for node in nodes], on_device):
             if on_device[positions[0]]:
-                self._add_stretch(nodes, positions, lane)
+                self._add_device_graph(nodes, positions, executor)
             else:
                 self._add_operation(nodes, positions[0])
-            self._step_of.update(dict.fromkeys(positions, len(self.steps) - 1))
-        followed = {earlier for step in self.steps for earlier in step.earlier}
-        #: The steps that no other follows.
-        self.last_steps = [k for k in range(len(self.steps)) if k not in followed]
-        #: The stretch, if that is all there is.
-        self.whole = self.steps[0].stretch if len(self.steps) == 1 else None
+            self._segment_of.update(dict.fromkeys(positions, len(self.segments) - 1))
+        followed = {earlier for segment in self.segments for earlier in segment.earlier}
+        #: The segments that no other follows.
+        self.last_segments = [k for k in range(len(self.segments)) if k not in followed]
+        #: The device's graph, if that is all there is.
+        self.whole = self.segments[0].device_graph if len(self.segments) == 1 else None
 
-    def _add_stretch(self, nodes: Sequence[Node], positions: list[int], lane: DeviceLane) -> None:
+    def _add_device_graph(
+        self, nodes: Sequence[Node], positions: list[int], executor: Executor
+    ) -> None:
         places = {position: place for place, position in enumerate(positions)}
-        members: list[Member] = []
+        members: list[GraphNode] = []
         outside: set[int] = set()
-        for node in (nodes[position] for position in positions):
+        for position in positions:
+            node = nodes[position]
             inside = tuple(places[before] for before in node.earlier if before in places)
-            members.append(Member(node.operation, inside, node.priority))
-            outside.update(self._step_of[before] for before in node.earlier if before not in places)
+            members.append(GraphNode(self._work_at(position), inside, node.priority))
+            outside.update(
+                self._segment_of[before] for before in node.earlier if before not in places
+            )
         try:
-            stretch = lane.backend.stretch(members, lane)
-        except MemberError as failure:
+            built = executor.backend.device_graph(members, executor)
+        except NodeError as failure:
             error = _blamed_on(nodes[positions[failure.position]], failure.error)
             raise error from error.__cause__
         priority = min(member.priority for member in members)
-        self.steps.append(Step(stretch, None, (*positions,), (*sorted(outside),), {}, priority))
+        self.segments.append(Segment(built, None, (*positions,), (*sorted(outside),), {}, priority))
 
     def _add_operation(self, nodes: Sequence[Node], position: int) -> None:
         node = nodes[position]
         results = {place: self._giving(nodes, source) for place, source in node.results.items()}
-        earlier = {self._step_of[before] for before in node.earlier}.union(results.values())
-        self.steps.append(
-            Step(None, node.operation, (position,), (*sorted(earlier),), results, node.priority)
+        earlier = {self._segment_of[before] for before in node.earlier}.union(results.values())
+        self.segments.append(
+            Segment(None, node.operation, (position,), (*sorted(earlier),), results, node.priority)
         )
 
     def _giving(self, nodes: Sequence[Node], position: int) -> int:
-        """A step whose result is that of the node at `position`."""
-        step, node = self._step_of[position], nodes[position]
-        if self.steps[step].stretch is None:
-            return step
-        result = _ResultOf(node.operation)
-        self.steps.append(Step(None, result, (position,), (step,), {}, node.priority))
-        return len(self.steps) - 1
+        """A segment whose result is that of the node at `position`."""
+        segment, node = self._segment_of[position], nodes[position]
+        if self.segments[segment].device_graph is None:
+            return segment
+        result = _ResultOf(self._work_at(position))
+        self.segments.append(Segment(None, result, (position,), (segment,), {}, node.priority))
+        return len(self.segments) - 1
+
+    def _work_at(self, position: int) -> Work:
+        work = self._works[position]
+        assert work is not None
+        return work
 
 
-def _make_ready(node: Node, lane: DeviceLane) -> bool:
+def _as_work(node: Node) -> Work | None:
     try:
         with graph.lock:  # graphs that were recorded into each other share operations
-            return lane.backend.make_ready(node.operation)
+            return node.operation.as_work()
     except Exception as error:
         _blamed_on(node, error)
         raise

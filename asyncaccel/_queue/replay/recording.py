@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import copy
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from ..._backend import Device
-from ..._backend.checks import clamped_priority
-from ..._native import keep_only_outcome
-from ..._task import After, Group, HostCall, Operation, Task, dependencies, graph
-from ..._task.errors import ClosedError, Error
-from ..._task.stand_in import stand_in
-from ..conflicts import footprint_of
-from ..orders import Order
+from ..._backend import MARKER, Device
+from ..._errors import ClosedError, Error
+from ..._native import check_real
+from ..._task import Executor, Group, HostCall, Operation, Task, graph
+from ..._task.progress_thread import progress_thread
+from ..ordering import Order, footprint_of
 from .dot import to_dot
 from .nodes import Node, RecordedTask
 from .operation import Replay
-from .script import Script
-
-if TYPE_CHECKING:
-    from .methods import ReplayMethods
+from .recorded_graph import RecordedGraph
 
 #: A replay inside a recording is written out, so its size has a limit.
 _MAX_NESTED_NODES = 100_000
@@ -36,7 +31,7 @@ class Graph:
 
     def __init__(self, name: str, device: Device) -> None:
         self._name, self._device = name, device
-        self._script: Script | None = None
+        self._recorded: RecordedGraph | None = None
         self._closed = False
 
     @property
@@ -51,16 +46,16 @@ class Graph:
 
     def close(self) -> None:
         """Refuse new replays, and let go of everything once the pending ones end. Never waits."""
-        self._closed, self._script = True, None
-        stand_in.look_in()  # a CUDA graph is destroyed off the loop
+        self._closed, self._recorded = True, None
+        progress_thread.free_soon()  # a CUDA graph is destroyed off the loop
 
     def to_dot(self) -> str:
         """The recorded calls and their dependencies, in Graphviz's DOT language."""
         return to_dot(self._name, self._finished().nodes)
 
-    def _finished(self) -> Script:
-        if self._script is not None:
-            return self._script
+    def _finished(self) -> RecordedGraph:
+        if self._recorded is not None:
+            return self._recorded
         if self._closed:
             raise ClosedError(
                 f"graph {self._name!r} is closed, or its `with` block raised; record a new one"
@@ -79,20 +74,22 @@ class Graph:
         self.close()
 
     def __repr__(self) -> str:
-        if self._script is None:
+        if self._recorded is None:
             state = "closed" if self._closed else "being recorded"
         else:
-            state = f"{len(self._script.nodes)} tasks"
+            state = f"{len(self._recorded.nodes)} tasks"
         return f"<Graph {self._name!r} on {self._device}: {state}>"
 
 
 class Recording:
     """Takes a queue's calls in its stead, and orders them as the queue would."""
 
-    def __init__(self, queue: ReplayMethods) -> None:
-        self._queue, self._lane = queue, queue._lane
-        self._group = Group(queue._group.description)
-        self._order: Order[int] = queue._new_order()
+    def __init__(
+        self, queue: object, description: str, executor: Executor, order: Order[int]
+    ) -> None:
+        self._queue, self._executor, self._order = queue, executor, order
+        self._group = Group(description)
+        self._has_ended = False
         self._has_marker = False
         self._nodes: list[Node] = []
         self._awaited: dict[Task[Any], None] = {}
@@ -103,9 +100,10 @@ class Recording:
     def add(
         self,
         operation: Operation,
-        given: After,
+        after: tuple[Task[Any], ...],
         name: str | None,
         keep: object,
+        priority: int,
         detached: bool,
         essential: bool,
     ) -> Task[Any]:
@@ -117,20 +115,17 @@ class Recording:
                 "a result needs out=, and what has a size or value that is only known later "
                 "belongs outside the `with` block",
             )
-        foreign, keep = self._lane.backend.caller_work(self._lane, keep)
-        after = (*dependencies(given, recorded=True), *foreign)
-        task = RecordedTask(operation, self._group, self._lane, name)
+        task = graph.recorded_task(RecordedTask, operation, self._group, name)
         footprint = footprint_of(operation)
-        priority = clamped_priority(self._queue._priority_of_call())
         with graph.lock:
-            if self._queue._recording is not self:
+            if self._has_ended:
                 raise Error(
                     f"the recording of {self._group.description} ended during this call; "
                     "let no other thread submit to a queue while it records"
                 )
             for earlier in after:
-                if isinstance(earlier, RecordedTask) and earlier._group is not self._group:
-                    earlier._refuse()
+                if graph.info(earlier).group is not self._group:
+                    check_real(earlier)
             if isinstance(operation, Replay):
                 self._check_size(operation)
             for observer in graph.observers:
@@ -147,14 +142,13 @@ class Recording:
             task.position = len(self._nodes)
             if not detached:
                 self._order.add(task.position, operation, footprint, False)
-            self._nodes.append(
-                Node(work, task.name, positions, results, priority, keep, task._code, task._offset)
-            )
-            keep_only_outcome(task)  # the program may keep the task, but not thereby its arrays
+            origin = graph.info(task).origin
+            self._nodes.append(Node(work, task.name, positions, results, priority, keep, origin))
+            graph.release_arguments(task)  # the program may keep the task, but not its arrays
         return task
 
     def _check_size(self, replay: Replay) -> None:
-        if (size := replay.times * len(replay.script.nodes)) > _MAX_NESTED_NODES:
+        if (size := replay.times * len(replay.recorded.nodes)) > _MAX_NESTED_NODES:
             raise ValueError(
                 f"a replay inside a recording is copied into it, and times={replay.times} would "
                 f"make {size:,} tasks, more than {_MAX_NESTED_NODES:,}; replay it outside"
@@ -164,12 +158,12 @@ class Recording:
         self, replay: Replay, before: tuple[int, ...]
     ) -> tuple[Operation, tuple[int, ...]]:
         """Copy all passes in, and give a marker for their end with the nodes that it follows."""
-        inner, marker = replay.script.nodes, self._lane.backend.marker()
+        inner = replay.recorded.nodes
         followed = {earlier for node in inner for earlier in node.earlier}
         last = [position for position in range(len(inner)) if position not in followed]
         for number in range(replay.times if inner else 0):
             if number and len(before) > 1:
-                self._nodes.append(Node(marker, "end of pass", before, {}, 0, None, None, 0))
+                self._nodes.append(Node(MARKER, "end of pass", before, {}, 0, None, None))
                 before = (len(self._nodes) - 1,)
             start = len(self._nodes)
             for node in inner:
@@ -177,12 +171,15 @@ class Recording:
                 results = {place: start + source for place, source in node.results.items()}
                 self._nodes.append(node._replace(earlier=earlier, results=results))
             before = tuple(start + position for position in last)
-        return marker, before
+        return MARKER, before
 
     def end(self, target: Graph, *, complete: bool) -> None:
+        self._has_ended = True
         if complete and not target._closed:
             awaited = tuple(self._awaited)
-            target._script = Script(target.name, self._nodes, awaited, self._has_marker, self._lane)
+            target._recorded = RecordedGraph(
+                target.name, self._nodes, awaited, self._has_marker, self._executor
+            )
         else:
             target._closed = True
 

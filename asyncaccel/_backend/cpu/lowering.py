@@ -1,0 +1,125 @@
+"""The templates of kernels, reductions, copies and fills on the CPU."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import _native
+from ..._array import ArrayRef, View
+from ..._array.layout import Axis, copy_axes
+from ..._kernel.cpu import CpuCode
+from ..._kernel.extents import Faces, Irregular
+from ..._kernel.planning import plan_extent
+from ..._kernel.spec import KernelSpec
+from ..._native import CpuCommand, LaunchConfig, Scratch, Template
+from ..._task import HostCall, Operation
+from ..lowering import TOTALS_WORD, KernelLowering, Placed
+
+#: Chunks of this size are worth a thread of their own.
+_CHUNK_BYTES = 1 << 18
+
+
+class _Loaded:
+    def __init__(self, spec: KernelSpec, hidden_params: tuple[Any, ...]) -> None:
+        code = CpuCode(spec, hidden_params)
+        self.reduction = code.reduction
+        partial_bytes = 0 if code.reduction is None else code.reduction.record.itemsize
+        self.routine = _native.Routine(code.chunk, code.merge, partial_bytes, code)
+
+
+def lower_launch(config: LaunchConfig) -> Template:
+    place = partial(_place, config.executor.threads)
+    lowering = KernelLowering(config, "cpu", _Loaded, place)
+    if isinstance(config.extent, Faces):
+        lowering.grain = 1  # Its positions are large groups of faces already.
+    return lowering.template(_build)
+
+
+def _place(threads: int, extent: Irregular) -> Placed:
+    index_space, phases = plan_extent(extent, threads)
+    return Placed(_native.pack((index_space,))[1], phases, index_space)
+
+
+def _build(lowering: KernelLowering[_Loaded]) -> Template:
+    code, plan = lowering.code(), lowering.plan()
+    phases = None if plan is None else struct.pack(f"{len(plan.phases)}q", *plan.phases)
+    scratch, decode = [], None
+    if code.reduction is not None and lowering.out_size is None:
+        scratch = [Scratch(TOTALS_WORD, partial(np.empty, 1, code.reduction.record), [])]
+        decode = lowering.decoder(code.reduction)
+    return Template(
+        lowering.label,
+        [CpuCommand(code.routine, lowering.grain or 0, phases, plan)],
+        lowering.written,
+        constants=lowering.constants(),
+        scratch=scratch,
+        decode=decode,
+    )
+
+
+def lower_copy(
+    dst: ArrayRef, src: ArrayRef, rows: int | None, may_overlap: bool, result: object
+) -> Template | Operation:
+    _check_on_host(dst)
+    _check_on_host(src)
+    if may_overlap:
+        return HostThreadCopy(dst.owner, src.owner, result)
+    axes = copy_axes(View(*dst.region), View(*src.region), rows)
+    return _copy_template("memcpy" if rows is None else "copy_rows", dst.dtype.itemsize, axes)
+
+
+def lower_fill(dst: ArrayRef) -> Template:
+    _check_on_host(dst)
+    view = View(*dst.region)
+    axes = [axis._replace(src_stride=0) for axis in copy_axes(view, view)]
+    return _copy_template("fill", view.itemsize, axes)
+
+
+def _copy_template(label: str, itemsize: int, axes: list[Axis]) -> Template:
+    layout = np.array([itemsize, len(axes), *chain.from_iterable(axes)], np.int64)
+    return Template(
+        label,
+        [CpuCommand(_native.COPY, max(1, _CHUNK_BYTES // max(1, itemsize)), keep=layout)],
+        (True, False, False, False),
+        constants=[(_native.LAYOUT_WORD, struct.pack("Q", layout.ctypes.data))],
+        is_copy=True,
+    )
+
+
+def _check_on_host(array: ArrayRef) -> None:
+    if array.device is not None:
+        raise TypeError(
+            f"the array is on {array.device.device} and the queue on the CPU; "
+            "use a queue of that GPU, which can copy in any direction"
+        )
+
+
+class HostThreadCopy(HostCall):
+    """A copy that NumPy makes, on a host thread. The views may overlap."""
+
+    is_copy = True
+
+    def __init__(
+        self, dst: NDArray[Any], src: NDArray[Any], result: object, label: str = "memcpy"
+    ) -> None:
+        super().__init__(_copy, (dst, src, result))
+        self._label = label
+
+    @property
+    def label(self) -> str:
+        return self._label
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        return self.args[1:2], self.args[:1]
+
+
+def _copy(dst: NDArray[Any], src: NDArray[Any], result: object) -> object:
+    dst[...] = src.copy() if View.of(dst).may_overlap(View.of(src)) else src
+    return result

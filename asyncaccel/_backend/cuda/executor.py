@@ -1,0 +1,95 @@
+"""A queue's stream, and making it wait for the work of its caller and of other libraries."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import cupy
+
+from ... import _native
+from ..._array import array_ref, arrays_in
+from ..._task import Operation, Task, step
+from ..._task.progress_thread import progress_thread
+from ..device import MARKER
+from . import foreign
+
+if TYPE_CHECKING:
+    from .backend import CudaBackend
+
+#: A launch blocks its caller once about 1,000 calls are pending on its stream.
+MAX_PENDING_CALLS = 800
+
+
+class CudaExecutor(_native.StreamExecutor):
+    """Its stream goes back to a pool when it is closed or collected."""
+
+    backend: CudaBackend
+    native: Any = None
+
+    def __init__(
+        self,
+        backend: CudaBackend,
+        priority: int,
+        adopted: Any = None,
+        capacity: int = MAX_PENDING_CALLS,
+    ) -> None:
+        gpu = backend.gpu
+        self._spares = gpu.spare_streams[priority] if adopted is None else []
+        try:
+            stream, worker = self._spares.pop()
+        except IndexError:
+            stream, worker = adopted, gpu.new_worker()
+            if stream is None:
+                with gpu.current():
+                    stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
+                gpu.streams.append(stream)
+        super().__init__(backend, gpu, priority, stream.ptr, worker, capacity, adopted is not None)
+        self.native, self._worker = stream, worker
+
+    def close(self) -> None:
+        stream, self.native = self.native, None
+        if stream is not None:
+            self._spares.append((stream, self._worker))
+
+    __del__ = close
+
+    def caller_work(
+        self, operation: Operation, keep: object, in_call: bool = True
+    ) -> tuple[tuple[Task[Any], ...], object]:
+        backends, streams = {self.backend}, set()
+        slow_to_free = [array for array in arrays_in((keep,)) if foreign.is_unpooled(array)]
+        for array in map(array_ref, operation.operands()):
+            if array.device is not None:
+                backends.add(array.device)
+            if array.flags & _native.UNPOOLED:
+                slow_to_free.append(array.owner)
+            if array.stream is not None:
+                streams.add(array.stream)
+                array.owner.data.mem.stream_of_writer = None  # it may be gone by a later call
+        for backend in backends if in_call else ():
+            streams.add((backend.index, cupy.cuda.get_current_stream(backend.index).ptr))
+        own = (self.backend.index, self.pointer)
+        busy = [each for each in streams if foreign.is_busy(*each) and each != own]
+        tasks = tuple(_mark(self.backend.siblings[index], stream) for index, stream in busy)
+        return tasks, (_FreedOffLoop(slow_to_free), keep) if slow_to_free else keep
+
+
+class _FreedOffLoop:
+    """Freeing memory that is not from a pool waits for the whole device."""
+
+    def __init__(self, objects: object) -> None:
+        self._objects, self._discard = objects, progress_thread.deferred_frees.append
+
+    def __del__(self) -> None:
+        self._discard(self._objects)
+
+
+def _mark(backend: CudaBackend, stream: int) -> Task[Any]:
+    """A task for the work that somebody else has put on `stream` so far."""
+    if (watcher := backend.watchers.get(stream)) is None:
+        # Marked at once, however much it has pending: the stream may soon be gone.
+        watcher = CudaExecutor(backend, 0, foreign.Borrowed(stream), capacity=sys.maxsize)
+        others = {key: each for key, each in backend.watchers.items() if not each.is_idle}
+        backend.watchers = {**others, stream: watcher}
+    return step(MARKER, watcher)

@@ -1,0 +1,69 @@
+"""What every task passes through, from its call to its end. docs/design.md gives the tour.
+
+It is one module because its parts share the C runtime's state and call each other inline.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc, PyMem_Realloc
+from cpython.number cimport PyIndex_Check, PyNumber_Index
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from libc.stdint cimport INT32_MAX, INT64_MAX, int32_t, int64_t, uint8_t, uint64_t, uintptr_t
+from libc.string cimport memcpy, memset
+
+from .externs cimport *
+
+import logging
+import signal
+import threading
+import weakref
+from asyncio import InvalidStateError
+from collections.abc import Iterable
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from .._errors import ClosedError, DependencyError, DeviceError, Error, TaskCancelled
+
+cnp.import_array()
+
+include "lock.pxi"
+include "operation.pxi"
+include "failure.pxi"
+include "task.pxi"
+include "graph.pxi"
+include "progress.pxi"
+include "arrays.pxi"
+include "template.pxi"
+include "binder.pxi"
+include "executor.pxi"
+include "cpu.pxi"
+include "cuda.pxi"
+include "submit.pxi"
+
+
+cdef start_runtime():
+    aa_worker_reset()
+    aa_pool_reset()
+    if not aa_wakeup_open():
+        PyErr_SetFromErrno(OSError)
+
+
+def reset_after_fork():
+    """Forget the parent's threads and jobs, and fail its tasks."""
+    global fork_generation
+    fork_generation += 1
+    start_runtime()
+    reset_lock(PyThread_get_thread_ident())
+    disown_tasks()
+    pollers.clear()
+
+
+start_runtime()
+reset_lock(threading.main_thread().ident)

@@ -1,0 +1,142 @@
+# The C runtime, whose headers say what each call means, and what Cython's own declarations lack.
+
+cimport numpy as cnp
+from cpython.object cimport PyObject
+from libc.stdint cimport int32_t, int64_t, uint64_t
+
+
+cdef extern from "runtime/runtime.h" nogil:
+    const int64_t AA_SPIN_NS, AA_BUSY_NS, AA_NO_THREAD, AA_NO_MEMORY, AA_WITHDRAWN
+
+    int64_t aa_now()
+    bint aa_spin_again(int64_t began, int64_t limit)
+    int aa_busy_cores()
+
+    bint aa_wakeup_open()
+    int aa_wakeup_descriptor()
+    void aa_wakeup_clear()
+    void aa_notify()
+    uint64_t aa_notifications()
+    void aa_wait_for_notification(uint64_t notifications, int64_t timeout)
+
+    void aa_defer_signal(int number)
+    bint aa_knows_pythons_handler()
+    bint aa_has_plain_handler(int number)
+    void aa_learn_pythons_handler(int number)
+    void aa_restore_signals()
+    void aa_hold_signals()
+    uint64_t aa_release_signals()
+    void aa_signals_reset()
+    uint64_t aa_interrupts()
+
+    ctypedef int64_t (*aa_chunk_fn)(const void *, int64_t, int64_t, void *) noexcept nogil
+    ctypedef int64_t (*aa_merge_fn)(const void *, int64_t, int64_t, void *) noexcept nogil
+
+    ctypedef struct aa_routine:
+        aa_chunk_fn chunk
+        aa_merge_fn merge
+        int64_t partial_bytes
+        float ns_per_index
+
+    ctypedef struct aa_work:
+        aa_routine *routine
+        const void *words
+        const int64_t *phases
+        int64_t count, grain
+
+    void aa_pool_reset()
+
+    enum:
+        AA_WAITING, AA_SUCCEEDED
+
+    ctypedef struct aa_worker
+
+    ctypedef struct aa_job:
+        aa_work work
+        aa_worker *worker
+        aa_job *right
+        int64_t error, started, ended
+        int32_t priority
+        int status
+        bint essential, notifies
+
+    ctypedef struct aa_edge:
+        aa_job *job
+        aa_edge *next
+
+    ctypedef struct aa_call:
+        int (*function)(void *) noexcept nogil
+        void *argument
+        bint by_reference
+
+    aa_worker *aa_worker_new(int width, int threads, const aa_call *prologue, int length)
+    void aa_worker_set_threads(aa_worker *, int threads)
+    void aa_worker_release(aa_worker *)
+    void aa_worker_reset()
+    void aa_submit(aa_job *, aa_edge *edges, int64_t edge_count)
+    void aa_notify_on_completion(aa_job *)
+    void aa_expect_wait()
+    bint aa_withdraw(aa_job *)
+    aa_job *aa_reap()
+    bint aa_halt(int64_t timeout)
+    bint aa_has_ended(aa_job *)
+
+    int64_t aa_copy(const void *, int64_t, int64_t, void *)
+
+    ctypedef struct aa_await_words:
+        int (*query)(void *) noexcept nogil
+        int (*wait)(void *) noexcept nogil
+        void *handle
+        int64_t not_ready
+
+    int64_t aa_await_handle(const void *, int64_t, int64_t, void *)
+
+
+cdef extern from "runtime/cpu_graph.h" nogil:
+    ctypedef struct aa_cpu_graph
+
+    ctypedef struct aa_graph_node:
+        aa_work work
+        int32_t priority, earlier_count
+        const int32_t *earlier
+
+    ctypedef struct aa_graph_launch:
+        aa_cpu_graph *graph
+        int64_t left, not_begun
+        int32_t priority, failed_node
+
+    aa_cpu_graph *aa_cpu_graph_new(const aa_graph_node *, int32_t count, int threads, int team)
+    void aa_cpu_graph_free(aa_cpu_graph *)
+    int64_t aa_run_graph(const void *, int64_t, int64_t, void *)
+    bint aa_withdraw_graph_launch(aa_graph_launch *)
+
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+
+cdef extern from "Python.h":
+    ctypedef void *PyThread_type_lock
+    PyThread_type_lock PyThread_allocate_lock()
+    bint PyThread_acquire_lock_timed(PyThread_type_lock, long long microseconds, int) nogil
+    void PyThread_release_lock(PyThread_type_lock)
+    unsigned long PyThread_get_thread_ident()
+    bint Py_IsInitialized()
+    int PyErr_SetInterruptEx(int number)
+
+    void PyObject_GC_Track(void *)
+    void PyObject_GC_UnTrack(void *)
+
+    ctypedef struct PyFrameObject
+    PyFrameObject *PyEval_GetFrame()
+    PyFrameObject *PyFrame_GetBack(PyFrameObject *)
+    PyObject *PyFrame_GetGenerator(PyFrameObject *)
+    int PyFrame_GetLasti(PyFrameObject *)
+    object frame_code "(PyObject *)PyFrame_GetCode"(PyFrameObject *)
+
+
+cdef extern from "numpy/arrayobject.h":
+    object scalar_at "PyArray_Scalar"(void *data, cnp.dtype, PyObject *base)
+    int store_scalar "PyArray_Pack"(cnp.dtype, void *item, object value) except -1
+    void load_scalar "PyArray_ScalarAsCtype"(object scalar, void *item)
+    const uint64_t NPY_ITEM_REFCOUNT

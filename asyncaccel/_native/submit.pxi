@@ -1,0 +1,119 @@
+# The one way from a queue's call into the graph.
+
+#: A long run of submissions finishes the ended tasks this often, while they are still in the cache.
+cdef enum:
+    REAP_INTERVAL = 64
+
+
+cpdef tuple dependencies(after, bint recorded=False):
+    """The tasks in an `after=` argument. Those of a recording are refused unless `recorded`."""
+    if after is None:
+        return ()
+    is_one = isinstance(after, TaskState) or not isinstance(after, Iterable)
+    cdef tuple tasks = (after,) if is_one else tuple([task for task in after if task is not None])
+    for task in tasks:
+        if not isinstance(task, TaskState):
+            raise TypeError(
+                f"after= takes asyncaccel Tasks, not {type(task).__name__}; to wait for something "
+                "else, await it in an `async def` given to queue.host_task"
+            )
+        if not recorded:
+            check_real(task)
+    return tasks
+
+
+cdef class Submitter:
+    """The base of every kind of queue. They differ only in what gives a task its predecessors.
+
+    A Scheduler has a `_schedule` for that, and any queue may be `_recording`. Otherwise a task
+    follows the one before it.
+    """
+
+    cdef readonly Group _group
+    cdef readonly Executor _executor
+    cdef public object _schedule, _recording
+    cdef public bint _closed, _blocking
+    cdef int generation
+
+    def __init__(self, Group group not None, Executor executor not None):
+        self._group, self._executor, self.generation = group, executor, fork_generation
+
+    @property
+    def _is_inherited(self):
+        return self.generation != fork_generation
+
+    cpdef _check_usable(self):
+        if self.generation != fork_generation:
+            raise inherited(self._group.description)
+        if self._closed:
+            raise ClosedError(f"{self._group.description} is closed; submit to a new one")
+
+    def _submit(
+        self,
+        Operation operation not None,
+        after=None,
+        name=None,
+        bint timed=False,
+        keep=None,
+        priority=0,
+        bint detached=False,
+        bint essential=False,
+    ):
+        self._check_usable()
+        cdef int32_t level = self.level_of(priority)
+        cdef tuple earlier = dependencies(after, self._recording is not None)
+        if self._executor.may_have_caller_work(operation, keep):
+            foreign, keep = self._executor.caller_work(operation, keep)
+            earlier += foreign
+        if self._recording is not None:
+            return self._recording.add(operation, earlier, name, keep, level, detached, essential)
+
+        cdef Group group = self._group
+        cdef TaskState task = make_submitted_task(
+            operation, group, self._executor, name, timed, keep
+        )
+        task.priority = level
+        task.flags = (DETACHED if detached else 0) | (ESSENTIAL if essential else 0)
+        lock_graph()
+        try:
+            if group.submitted % REAP_INTERVAL == 0 and lock_depth == 1:
+                reap()
+            self._check_usable()
+            admit(task, self, earlier)
+            if self._schedule is not None:
+                order = checked_tasks(self._schedule.place(task, earlier))
+            else:
+                order = self.place_in_sequence(task)
+            add_task(task, order, earlier)
+        finally:
+            unlock_graph()
+        if self._blocking:
+            self._finish_if_possible(task)
+        return task
+
+    cdef place_in_sequence(self, TaskState task):
+        cdef Group group = self._group
+        tail = group.tail
+        if not isinstance(task.operation, Work) and task.operation.is_message:
+            before = as_tuple(tail) if tail is None or isinstance(tail, TaskState) else tail
+            tail, order = self._place_message(task, before)
+            if not task.flags & DETACHED:
+                group.tail = tail
+            return checked_tasks(order)
+        if not task.flags & DETACHED:
+            group.tail = task
+        return tail if tail is None or isinstance(tail, TaskState) else tuple(tail)
+
+    cdef int32_t level_of(self, priority) except? -1:
+        """The nearest priority that a job can hold."""
+        if type(priority) is int and not priority:
+            return 0
+        if not PyIndex_Check(priority):
+            raise TypeError(f"priority must be an int, not {priority!r}; lower runs first")
+        priority = PyNumber_Index(priority)
+        if priority and self._schedule is None:
+            raise TypeError(
+                f"priority={priority!r} needs a Scheduler; a Queue has one priority for all its "
+                "work, which is given when it is opened"
+            )
+        return max(-INT32_MAX, min(priority, INT32_MAX))

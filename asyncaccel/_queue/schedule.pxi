@@ -1,0 +1,79 @@
+# A Scheduler's unfinished tasks: their order, their executors, and forgetting them.
+
+
+@cython.final
+cdef class Schedule:
+    """Gives a Scheduler's tasks their predecessors, and listens to its group.
+
+    `marker` is the work of a task that stands for a crowd of others. Needs the graph's lock.
+    """
+
+    cdef object pool, marker, joins
+    cdef ByConflict order
+    #: Settled tasks that still stop later work, by the failure that has not been seen.
+    cdef dict stopped
+    #: For tasks that are in the order but keep their arrays no more: the regions, and the owners of
+    #: that memory. Once an owner is gone, a new array may get its addresses.
+    cdef dict owners
+
+    def __init__(self, pool, marker, bint infer):
+        self.pool, self.marker, self.stopped, self.owners = pool, marker, {}, {}
+        self.order = ByConflict(infer, self.join)
+
+    def place(self, task, tuple after):
+        """Give a new task its executor and its place in the order, and give what it follows."""
+        facts = info(task)
+        operation = facts.operation
+        cdef bint is_essential = facts.is_essential
+        cdef bint matters = self.order.infer or is_essential or self.order.conflicts.uses
+        cdef dict footprint = footprint_of(operation) if matters else {}
+        if self.owners:
+            self.forget_freed_memory(footprint)
+        cdef tuple earlier = self.order.earlier(operation, footprint)
+        assign(task, self.pool.executor_for(task, earlier + after, facts.priority))
+        if not facts.is_detached:
+            self.order.add(task, operation, footprint, is_essential)
+        return earlier
+
+    def join(self, list earlier):
+        if self.joins is None:
+            self.joins = Group("no queue", internal=True)
+            self.joins.listener = self
+        task = new_task(self.marker, self.joins, None, "join")
+        assign(task, self.pool.executor_for(task, earlier, 0))
+        submit(task, tuple(earlier), ())
+        return task
+
+    def ended_early(self, task):
+        reads, writes = info(task).operation.accesses()
+        self.owners.setdefault(task, [(region_of(a), owner_of(a)) for a in (*reads, *writes)])
+
+    def settled(self, task):
+        self.pool.retire(task)
+        failure = info(task).blocking_failure
+        if failure is None or failure.seen:
+            self.forget(task)
+        else:
+            self.stopped.setdefault(failure, []).append(task)
+            self.ended_early(task)
+
+    def failure_seen(self, failure):
+        for task in self.stopped.pop(failure, ()):
+            self.forget(task)
+
+    def close(self):
+        self.pool.close()
+        self.order, self.joins = ByConflict(), None
+        self.stopped.clear()
+        self.owners.clear()
+
+    cdef forget(self, task):
+        self.order.forget(task)
+        if self.owners:
+            self.owners.pop(task, None)
+
+    cdef forget_freed_memory(self, dict footprint):
+        for task in self.order.conflicts.earlier(footprint):
+            freed = {region for region, owner in self.owners.get(task, ()) if owner() is None}
+            if freed:
+                self.order.conflicts.forget(task, freed)
