@@ -72,7 +72,8 @@ def prange_stencil(u, v):
             v[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
 
 
-@parallel
+# Reordering a row's few terms vectorises them with gathers, which takes up to twice as long.
+@numba.njit(parallel=True, fastmath={"contract"}, cache=True)
 def prange_spmv(starts, columns, values, x, y):
     for i in numba.prange(len(y)):
         total = 0.0

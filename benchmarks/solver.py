@@ -29,7 +29,8 @@ ITERATIONS = 30
 loop = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
-@loop
+# Reordering a row's few terms vectorises them with gathers, which takes up to twice as long.
+@numba.njit(fastmath={"contract"}, error_model="numpy")
 def multiply(starts, columns, values, p, ap):
     p_ap = 0.0
     for i in range(len(ap)):

@@ -42,6 +42,8 @@ class ExecutorPool:
     Except for `allocation`, use it with the graph's lock held.
     """
 
+    has_several = False
+
     def __init__(self, allocation_executor: Executor) -> None:
         #: New arrays are valid in its order.
         self.allocation_executor = allocation_executor

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from math import prod
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from .._array import ArrayRef
 from .._kernel import Kernel
@@ -35,6 +38,14 @@ class Placed(NamedTuple):
     words: bytes
     phases: tuple[int, ...]
     arrays: object
+
+
+class Totals(NamedTuple):
+    """The array that a reduction without `out` leaves its totals in, and how to read its result."""
+
+    length: int
+    dtype: np.dtype[Any]
+    decode: Callable[[Any], object]
 
 
 class _Variant(BackgroundInit[C]):
@@ -117,11 +128,13 @@ class KernelLowering(Generic[C]):
         plan = self.plan()
         return [] if plan is None else [(self.extent_word, plan.words)]
 
-    def decoder(self, reduction: ReductionLayout) -> Callable[[Any], Any]:
-        """What makes a task's result of its totals."""
+    def totals(self, reduction: ReductionLayout) -> Totals:
         if self.is_partial:
-            return lambda totals: (reduction, reduction.parts(totals))
-        return reduction.values
+            return Totals(1, reduction.record, lambda totals: (reduction, reduction.parts(totals)))
+        if reduction.is_final and not reduction.is_tuple:  # the record starts with the result
+            dtype = reduction.dtypes[0]
+            return Totals(reduction.record.itemsize // dtype.itemsize, dtype, itemgetter(0))
+        return Totals(1, reduction.record, reduction.values)
 
 
 def template_after(

@@ -7,6 +7,8 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from .._native import getenv
+
 #: What MPICH, Open MPI, MVAPICH, Cray PALS and Slurm call the local rank and the local size.
 _LAUNCHER_VARIABLES = (
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
@@ -24,6 +26,7 @@ class Placement(NamedTuple):
     ranks_per_process: int = 1
 
 
+_ALONE = Placement(0, 1)
 #: Set for each rank by whoever knows better than the launcher's variables.
 assigned: ContextVar[Placement | None] = ContextVar("placement", default=None)
 
@@ -32,11 +35,11 @@ def placement() -> Placement:
     if known := assigned.get():
         return known
     for rank, size in _LAUNCHER_VARIABLES:
-        if rank in os.environ:
+        if (node_rank := getenv(rank)) is not None:
             # Slurm writes "4(x2),3" for several nodes.
             count = os.environ.get(size, "1").split("(")[0].split(",")[0]
-            return Placement(int(os.environ[rank]), int(count))
-    return Placement(0, 1)
+            return Placement(int(node_rank), int(count))
+    return _ALONE
 
 
 def process_rank() -> int:
@@ -46,7 +49,7 @@ def process_rank() -> int:
 
 def default_threads(where: Placement) -> int:
     """This rank's share of the cores that the process may use."""
-    if setting := os.environ.get("ASYNCACCEL_THREADS"):
+    if setting := getenv("ASYNCACCEL_THREADS"):
         if not setting.isdigit() or int(setting) < 1:
             raise ValueError(f"ASYNCACCEL_THREADS is {setting!r}; set it to a count of 1 or more")
         return int(setting)

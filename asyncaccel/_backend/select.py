@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 import threading
@@ -11,6 +10,7 @@ from typing import Any
 from .._array import Array, register_platform
 from .._array.platforms import is_on_host
 from .._errors import DeviceError
+from .._native import getenv
 from .._task import process
 from .cpu.backend import CpuBackend
 from .device import Backend, Device
@@ -57,9 +57,9 @@ def device(spec: str | Device | None = None) -> Device:
         return spec
     source = ""
     if spec is None:
-        spec, source = os.environ.get("ASYNCACCEL_DEVICE"), " (from ASYNCACCEL_DEVICE)"
+        spec, source = getenv("ASYNCACCEL_DEVICE"), " (from ASYNCACCEL_DEVICE)"
         if not spec:
-            spec = "cuda" if len(devices()) > 1 else "cpu"
+            spec = "cpu" if isinstance(_cuda, str) or len(devices()) == 1 else "cuda"
     if not isinstance(spec, str):
         raise TypeError(f"a device is 'cpu', 'cuda', 'cuda:N' or a Device, not {spec!r}")
     if spec == "cpu":

@@ -216,7 +216,7 @@ def _begin_receiving(transfer: Transfer, array: Array | None, timeout: float | N
         array = staging.buffer(gpu, array.shape, array.dtype, on_device=takes_device)
     transfer.begin(array)
     if timeout is not None:
-        _limit_wait(transfer, timeout)
+        progress_thread.checks[_Deadline(transfer, timeout)] = None
 
 
 def _finish_receiving(transfer: Transfer, array: Array | None) -> Steps[Status]:
@@ -226,17 +226,19 @@ def _finish_receiving(transfer: Transfer, array: Array | None) -> Steps[Status]:
     return status
 
 
-def _limit_wait(transfer: Transfer, timeout: float) -> None:
-    deadline = monotonic() + timeout
+class _Deadline:
+    """A check for the progress thread. A closure would refer to itself, and so keep the buffer."""
 
-    def check() -> None:
+    def __init__(self, transfer: Transfer, timeout: float) -> None:
+        self._transfer, self._timeout, self._due = transfer, timeout, monotonic() + timeout
+
+    def __call__(self) -> None:
+        transfer = self._transfer
         if transfer.ended or graph.info(transfer.owner).is_resolved:
-            del progress_thread.checks[check]
-        elif monotonic() >= deadline:
-            message = f"no message for {transfer.describe()} came within {timeout} s"
+            del progress_thread.checks[self]
+        elif monotonic() >= self._due:
+            message = f"no message for {transfer.describe()} came within {self._timeout} s"
             transfer.withdraw_with_error(TimeoutError(message))
-
-    progress_thread.checks[check] = None
 
 
 def pickled(obj: object) -> Array:

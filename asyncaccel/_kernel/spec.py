@@ -92,8 +92,6 @@ class ReductionLayout:
     def values(self, totals: NDArray[Any]) -> Any:
         """The result of the reduction, from an array of one record."""
         if self.is_final:
-            if not self.is_tuple:
-                return totals["f0"][0]
             values = tuple(totals[0])[:-1]
         else:
             values = tuple(

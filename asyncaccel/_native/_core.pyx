@@ -6,7 +6,7 @@ It is one module because its parts share the C runtime's state and call each oth
 cimport cython
 cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
-from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE, PyList_New
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc, PyMem_Realloc
 from cpython.number cimport PyIndex_Check, PyNumber_Index
@@ -14,11 +14,13 @@ from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stdint cimport INT32_MAX, INT64_MAX, int32_t, int64_t, uint8_t, uint64_t, uintptr_t
+from libc.stdlib cimport getenv as c_getenv, llabs
 from libc.string cimport memcpy, memset
 
 from .externs cimport *
 
 import logging
+import os
 import signal
 import threading
 import weakref
@@ -26,6 +28,7 @@ from asyncio import InvalidStateError
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
+from types import TracebackType
 
 import numpy as np
 
@@ -46,6 +49,12 @@ include "executor.pxi"
 include "cpu.pxi"
 include "cuda.pxi"
 include "submit.pxi"
+
+
+def getenv(str name not None):
+    """`os.environ.get` takes a microsecond, and opening a queue looks at a dozen variables."""
+    cdef const char *value = c_getenv(name.encode())
+    return None if value == NULL else os.fsdecode(value)
 
 
 cdef start_runtime():

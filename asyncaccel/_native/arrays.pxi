@@ -130,15 +130,23 @@ cpdef ArrayRef array_ref(value, role="the argument"):
     return ref
 
 
-def region_of(array):
+cdef uint64_t pointer_of(array) except? 0:
+    if cnp.PyArray_Check(array):
+        return <uintptr_t>(<cnp.ndarray>array).data
+    return array_ref(array).pointer
+
+
+def region_of(value):
     """The memory that a task's argument stands for, as the fields of a `View`."""
+    cdef cnp.ndarray array
+    if cnp.PyArray_Check(value):  # even one of objects, which only a host function can be given
+        array = <cnp.ndarray>value
+        shape, strides = tuple_of(array.shape, array.ndim), tuple_of(array.strides, array.ndim)
+        return <uintptr_t>array.data, shape, strides, cnp.PyArray_ITEMSIZE(array)
     try:
-        return array_ref(array).region
-    except Exception:
-        # Its library will not export it, or it holds objects: it conflicts with what is like it.
-        if cnp.PyArray_Check(array):
-            return <uintptr_t>(<cnp.ndarray>array).data, array.shape, array.strides, array.itemsize
-        return id(array), (), (), 1
+        return array_ref(value).region
+    except Exception:  # its library will not export it, so it can only conflict with itself
+        return id(value), (), (), 1
 
 
 cpdef check_writable(ArrayRef array):

@@ -100,6 +100,10 @@ cdef class Packer:
         else:
             self.add_array(value)
 
+    cdef inline add_int64(self, int64_t word):
+        self.signature.append(int)
+        add_word(self.words, word)
+
     cdef add_int(self, value):
         cdef int overflow
         cdef int64_t word = PyLong_AsLongLongAndOverflow(value, &overflow)
@@ -180,19 +184,29 @@ cdef class Packer:
         return count
 
     cdef int64_t add_axis(self, axis) except -1:
-        cdef int64_t start = 0, step = 1, size
-        if type(axis) is int and 0 <= axis < INDEX_LIMIT:
-            size = axis
+        cdef int64_t start = 0, stop, step = 1, size
+        if type(axis) is slice:
+            if axis.start is None or axis.stop is None or axis.start < 0 or axis.stop < 0:
+                raise ValueError(
+                    f"the extent {axis} needs both bounds, and neither negative, because there is "
+                    "no length to count from; write slice(1, n - 1), or use a range"
+                )
+        if type(axis) is slice or type(axis) is range:
+            start, stop = bounded_index(axis.start), bounded_index(axis.stop)
+            step = 1 if axis.step is None else bounded_index(axis.step)
         else:
-            axis = as_range(axis)
-            if abs(axis.start) + abs(axis.stop) + abs(axis.step) >= INDEX_LIMIT:
-                raise ValueError(f"the extent {axis} is too large; indices must stay below 2**62")
-            start, size, step = axis.start, len(axis), axis.step
-        self.signature += UNIT_AXIS if step == 1 else STEPPED_AXIS
-        add_word(self.words, start)
-        add_word(self.words, size)
+            stop = size_of_axis(axis)
+        if not step:
+            raise ValueError(f"the extent {axis} has a step of 0")
+        if <uint64_t>llabs(start) + llabs(stop) + llabs(step) > <uint64_t>EXTENT_LIMIT:
+            raise ValueError(f"the extent {axis} is too large; indices must stay below 2**62")
+        size = max(0, (stop - start + step - (1 if step > 0 else -1)) // step)
+        self.signature.append(tuple)
+        self.signature.append(2 if step == 1 else 3)
+        self.add_int64(start)
+        self.add_int64(size)
         if step != 1:
-            add_word(self.words, step)
+            self.add_int64(step)
         return size
 
     cdef add_option(self, option):
@@ -207,13 +221,12 @@ cdef class Packer:
                 self.signature.append(type(option))
 
 
-cdef list UNIT_AXIS = [tuple, 2, int, int], STEPPED_AXIS = [tuple, 3, int, int, int]
-
-
 cdef inline Packer new_packer(Words *words, Binder device):
     cdef Packer packer = Packer.__new__(Packer)
     words.count, words.limit = 0, MAX_ARGUMENT_WORDS
-    packer.words, packer.device, packer.signature, packer.arrays = words, device, [], []
+    packer.words, packer.device, packer.arrays = words, device, []
+    packer.signature = PyList_New(32)  # room for most: growing it costs a tenth of a call
+    Py_SET_SIZE(packer.signature, 0)
     return packer
 
 
@@ -226,16 +239,14 @@ cdef refuse_argument(value):
     )
 
 
-cdef as_range(axis):
-    if type(axis) is range:
-        return axis
-    if type(axis) is slice:
-        if axis.start is None or axis.stop is None or axis.start < 0 or axis.stop < 0:
-            raise ValueError(
-                f"the extent {axis} needs both bounds, and neither negative, because there is no "
-                "length to count from; write slice(1, n - 1), or use a range"
-            )
-        return range(axis.start, axis.stop, 1 if axis.step is None else axis.step)
+cdef int64_t bounded_index(number) except? -1:
+    """What is past the limit becomes the limit, which the caller refuses."""
+    cdef int overflow
+    cdef int64_t index = PyLong_AsLongLongAndOverflow(number, &overflow)
+    return EXTENT_LIMIT if overflow else max(-EXTENT_LIMIT, min(index, EXTENT_LIMIT))
+
+
+cdef int64_t size_of_axis(axis) except -1:
     try:
         size = PyNumber_Index(axis)
     except TypeError:
@@ -250,7 +261,7 @@ cdef as_range(axis):
         ) from None
     if size < 0:
         raise ValueError(f"an extent cannot be negative, but got {size}; 0 runs nothing")
-    return range(size)
+    return bounded_index(size)
 
 
 def pack(tuple values not None, Binder device=None):
@@ -326,7 +337,7 @@ cdef class Binder:
             destination = array_ref(out, "out=")
             packer.add_array(destination.owner)
         elif ops is not None:
-            packer.add_int(0)
+            packer.add_int64(0)
         cdef int extent_word = words.count
 
         cdef dict table
@@ -340,7 +351,8 @@ cdef class Binder:
             # Its words are the template's, once its plan is on the device. These take their room.
             table, count = extent.templates, len(extent)
             blank_signature, blank_words = extent.packed_blank
-            key += blank_signature
+            for entry in <tuple>blank_signature:
+                key.append(entry)
             add_bytes(&words, <char *>blank_words, len(blank_words))
         else:
             table, count = kernel.templates, packer.add_extent(extent)
@@ -357,12 +369,14 @@ cdef class Binder:
             key.append(kernel)
             packer.add_option(None if count > 0 or type(extent) is int else extent)
         elif is_listed:
-            key += kernel, executor.threads
+            key.append(kernel)
+            key.append(executor.threads)
         if block is not None or grain is not None or type(shared_bytes) is not int or shared_bytes:
             packer.add_option((block, grain, shared_bytes))
         if ops is not None:
             # The count decides how many partial results there are, and so which commands.
-            key += ..., bit_length(count), is_partial, destination and size_of(destination)
+            key.append(bit_length(count))
+            key.append(is_partial if destination is None else size_of(destination))
             packer.add_option(ops)
 
         cdef tuple frozen = tuple(key)

@@ -122,7 +122,6 @@ cdef class CpuExecutor(Executor):
         priority = max(-INT32_MAX, min(priority, INT32_MAX))
         submit_job(self.worker, task, cpu_work(work), priority, task.flags & ESSENTIAL)
         task.issued, task.callback = work, callback
-        PyObject_GC_UnTrack(<void *>work)  # like its task
         if self.max_in_flight:
             self.in_flight[task] = None
         mark_issued(task)
@@ -133,8 +132,8 @@ cdef class CpuExecutor(Executor):
         if task.job.error:
             return runtime_error(task.job.error) or (<Work>task.issued).exception(task.job.error)
         # If it was skipped instead, it was told why when the failure was found.
-        if task.timed and task.job.status == AA_SUCCEEDED:
-            task.started, task.ended = task.job.started * 1e-9, task.job.ended * 1e-9
+        if task.timing is not None and task.job.status == AA_SUCCEEDED:
+            task.timing.started, task.timing.ended = task.job.started * 1e-9, task.job.ended * 1e-9
         return None
 
     cdef Work work_of(self, TaskState task):
@@ -187,6 +186,7 @@ cdef Template graph_launch_template = Template("graph launch")
 
 
 @cython.final
+@cython.no_gc
 cdef class CpuGraphLaunch(Work):
     """`count` passes of a graph. The launches of one graph must not overlap."""
 

@@ -432,7 +432,7 @@ cdef class Context:
             ended = task.job.ended * 1e-9 if is_first else (
                 self.clock_time + seconds_between(self.clock_event, end)
             )
-            task.started, task.ended = ended - seconds_between(start, end), ended
+            task.timing.started, task.timing.ended = ended - seconds_between(start, end), ended
         finally:
             if entered:
                 self.leave()
@@ -606,9 +606,9 @@ cdef class StreamExecutor(Executor):
                 check(status, "cuStreamIsCapturing")
                 if is_capturing:
                     raise capture_error("the queue's adopted stream")
-            pending.event = self.gpu.take_event(task.timed)
+            pending.event = self.gpu.take_event(task.timing is not None)
             pending.calls += self.wait_for_other_streams(task)
-            if task.timed:
+            if task.timing is not None:
                 pending.start_event = self.gpu.take_event(True)
                 record_event(pending.start_event, <Handle>self.pointer)
                 pending.calls += 1

@@ -124,6 +124,7 @@ cdef extern from "Python.h":
     bint Py_IsInitialized()
     int PyErr_SetInterruptEx(int number)
 
+    void Py_SET_SIZE(object, Py_ssize_t)
     void PyObject_GC_Track(void *)
     void PyObject_GC_UnTrack(void *)
 
@@ -133,6 +134,16 @@ cdef extern from "Python.h":
     PyObject *PyFrame_GetGenerator(PyFrameObject *)
     int PyFrame_GetLasti(PyFrameObject *)
     object frame_code "(PyObject *)PyFrame_GetCode"(PyFrameObject *)
+
+    ctypedef struct PyCodeObject
+    ctypedef struct PyThreadState
+    PyThreadState *PyThreadState_Get()
+    object PyCode_NewEmpty "(PyObject *)PyCode_NewEmpty"(const char *file, const char *name, int)
+    int PyException_SetTraceback(object error, object traceback) except -1
+
+
+cdef extern from "frameobject.h":
+    object PyFrame_New "(PyObject *)PyFrame_New"(PyThreadState *, PyCodeObject *, dict, PyObject *)
 
 
 cdef extern from "numpy/arrayobject.h":

@@ -72,20 +72,42 @@ cdef class Failure:
         self.log_if_unseen()
 
 
-def clear_own_frames(traceback):
-    """Drop the locals of our finished functions in a task's traceback.
+cdef detach_own_frames(error):
+    """Keep the traceback of a task's exception from referring to the task.
 
-    They refer to the task, which has the exception, which has the traceback. That cycle would keep
-    the task's arrays until the collector runs, and it does not hurry for a few large objects.
+    A frame keeps its locals, and the frames that called it. Ours have the task among those, which
+    has the exception. That cycle would keep the task's arrays until the collector runs, and it does
+    not hurry for a few large objects. So our frames are replaced by ones that have only their line.
     """
-    cdef PyObject *generator
-    while traceback is not None:
-        frame, traceback = traceback.tb_frame, traceback.tb_next
-        generator = PyFrame_GetGenerator(<PyFrameObject *>frame)
-        if generator != NULL:  # it has yet to finish, and clearing would close it
-            Py_DECREF(<object>generator)
-        elif is_our_code(frame.f_code):
-            try:
-                frame.clear()
-            except RuntimeError:  # it is still running
-                pass
+    cdef list entries, chain = [error]
+    for each in chain:
+        entries, traceback = [], each.__traceback__
+        while traceback is not None:
+            entries.append(traceback)
+            traceback = traceback.tb_next
+        for entry in reversed(entries):
+            frame, offset, line = entry.tb_frame, entry.tb_lasti, entry.tb_lineno
+            if is_our_code(frame.f_code):
+                to_call.append(partial(clear_frame, frame))  # a user's frame may still point to it
+                frame, offset = empty_frame(frame.f_code, line or 0), -1
+            traceback = TracebackType(traceback, frame, offset, line or 0)
+        PyException_SetTraceback(each, traceback)
+        for earlier in (each.__cause__, each.__context__):
+            if earlier is not None and not any([earlier is known for known in chain]):
+                chain.append(earlier)
+
+
+cdef empty_frame(code, int line):
+    stub = PyCode_NewEmpty(code.co_filename.encode(errors="replace"), code.co_name.encode(), line)
+    return PyFrame_New(PyThreadState_Get(), <PyCodeObject *>stub, {}, NULL)
+
+
+def clear_frame(frame):
+    cdef PyObject *generator = PyFrame_GetGenerator(<PyFrameObject *>frame)
+    if generator != NULL:  # it has yet to finish, and clearing would close it
+        Py_DECREF(<object>generator)
+        return
+    try:
+        frame.clear()
+    except RuntimeError:  # it is still running
+        pass

@@ -212,9 +212,9 @@ def assign(TaskState task not None, Executor executor not None, priority=None):
         task.priority = priority
 
 
-def measure(TaskState task not None):
+cpdef measure(TaskState task):
     """Time a task that has not started."""
-    task.timed = True
+    task.timing = Timing.__new__(Timing)
 
 
 def follow(TaskState task not None, tuple order not None):
@@ -282,7 +282,7 @@ cdef advance_ready():
         except BaseException as error:  # a signal's: the other tasks must still start
             interruption = error
     if done:
-        del ready[:done]
+        ready.clear()
     if interruption is not None:
         raise interruption
 
@@ -331,8 +331,8 @@ cdef start(TaskState task):
         resume()
         return
     task.has_started = True
-    if task.timed:
-        task.started = task.ended = aa_now() * 1e-9
+    if task.timing is not None:
+        task.timing.started = task.timing.ended = now_seconds()
     if isinstance(task.operation, Work):
         task.executor.issue(task, <Work>task.operation, None, True)
     else:
@@ -388,8 +388,8 @@ cdef resolve(TaskState task):
 cdef settle(TaskState task):
     if task.state == SETTLED:
         return
-    if task.started and not task.has_job:
-        task.ended = aa_now() * 1e-9
+    if task.timing is not None and task.timing.started and not task.has_job:
+        task.timing.ended = now_seconds()
     if observer_list:
         tell_observers("settling", (task,))
     set_state(task, SETTLED)
@@ -466,7 +466,7 @@ cdef inline release_issued(TaskState task):
 cpdef fail(TaskState task, error):
     """End a task that has started with `error`, and skip what depends on it."""
     if not task.resolved:
-        to_call.append(partial(clear_own_frames, error.__traceback__))
+        detach_own_frames(error)
         if isinstance(error, StopIteration):  # cannot pass through a coroutine
             stop, error = error, RuntimeError(f"{describe(task)} raised StopIteration")
             error.__cause__ = stop

@@ -67,13 +67,19 @@ cdef int unlock_graph() except -1:
         PyThread_release_lock(mutex)
         try:
             if to_release:
-                del to_release[:]
+                drop_released()
             if to_call:
                 call_deferred()
         finally:
             if is_main:
                 release_signals()
     return 0
+
+
+cdef drop_released():
+    # One by one, since a destructor may come here again.
+    while to_release:
+        to_release.pop()
 
 
 cdef call_deferred():

@@ -170,11 +170,13 @@ def retry(test, argument, double seconds):
 #: Until then, the event loop of this thread can spare the time for awaits that do not suspend.
 cdef int64_t turn_ends
 cdef unsigned long turn_thread
+cdef bint turn_may_spin
 
 
-def end_turn_at(double monotonic):
-    global turn_ends, turn_thread
+def end_turn_at(double monotonic, bint may_spin=False):
+    global turn_ends, turn_thread, turn_may_spin
     turn_ends, turn_thread = <int64_t>(monotonic * 1e9), PyThread_get_thread_ident()
+    turn_may_spin = may_spin
 
 
 @cython.final
@@ -195,10 +197,13 @@ cdef class Ended:
 
 cdef await_task(TaskState task):
     cdef Ended ended
-    if task.resolved and task.failure is None and not observer_list:
-        if turn_thread == PyThread_get_thread_ident() and aa_now() < turn_ends:
+    cdef bint has_spun = False
+    check_real(task)
+    if turn_thread == PyThread_get_thread_ident() and aa_now() < turn_ends:
+        if turn_may_spin and not task.resolved:
+            has_spun = not spin_on(task)
+        if task.resolved and task.failure is None and not observer_list:
             ended = Ended.__new__(Ended)
             ended.value = task.value
             return ended
-    check_real(task)
-    return task._await()
+    return task._await(has_spun)

@@ -22,6 +22,30 @@ cpdef tuple dependencies(after, bint recorded=False):
     return tasks
 
 
+cpdef list tasks_in(tuple values):
+    """The Tasks among a call's arguments, in tuples too."""
+    cdef list tasks = []
+    for value in values:
+        if isinstance(value, TaskState):
+            tasks.append(value)
+        elif isinstance(value, tuple):
+            tasks += tasks_in(tuple(value))
+    return tasks
+
+
+cpdef with_results(value):
+    """`value` with each of those Tasks replaced by its result."""
+    if isinstance(value, TaskState):
+        return (<TaskState>value).value
+    if not isinstance(value, tuple):
+        return value
+    items = [with_results(item) for item in value]
+    return new_tuple(type(value), items) if hasattr(value, "_fields") else tuple(items)
+
+
+cdef object new_tuple = getattr(tuple, "__new__")  # a named tuple's own takes separate items
+
+
 cdef class Submitter:
     """The base of every kind of queue. They differ only in what gives a task its predecessors.
 
@@ -42,11 +66,23 @@ cdef class Submitter:
     def _is_inherited(self):
         return self.generation != fork_generation
 
-    cpdef _check_usable(self):
+    def _check_usable(self):
+        self.check_usable()
+
+    cdef inline check_usable(self):
         if self.generation != fork_generation:
             raise inherited(self._group.description)
         if self._closed:
             raise ClosedError(f"{self._group.description} is closed; submit to a new one")
+
+    def _close_if_idle(self):
+        """Refuse new work. True if there is then nothing to wait for, to report or to observe."""
+        with lock:
+            self._closed = True
+            if self._group.pending or self._group.unseen or observer_list:
+                return False
+            self._close_executors()
+        return True
 
     def _submit(
         self,
@@ -59,7 +95,7 @@ cdef class Submitter:
         bint detached=False,
         bint essential=False,
     ):
-        self._check_usable()
+        self.check_usable()
         cdef int32_t level = self.level_of(priority)
         cdef tuple earlier = dependencies(after, self._recording is not None)
         if self._executor.may_have_caller_work(operation, keep):
@@ -78,7 +114,7 @@ cdef class Submitter:
         try:
             if group.submitted % REAP_INTERVAL == 0 and lock_depth == 1:
                 reap()
-            self._check_usable()
+            self.check_usable()
             admit(task, self, earlier)
             if self._schedule is not None:
                 order = checked_tasks(self._schedule.place(task, earlier))

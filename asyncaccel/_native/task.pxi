@@ -12,6 +12,12 @@ cpdef enum State:
     SETTLED
 
 
+@cython.final
+cdef class Timing:
+    #: On the monotonic clock; 0 before the task has started.
+    cdef double started, ended
+
+
 cdef class TaskState:
     cdef Operation operation
     cdef Group group
@@ -38,15 +44,14 @@ cdef class TaskState:
     #: Room for the job's one dependency. If it has several, `edge.next` is an array of them.
     cdef aa_edge edge
     cdef int64_t serial
-    #: If it is timed, on the monotonic clock; 0 before it has started.
-    cdef double started, ended
+    cdef Timing timing
     cdef int32_t offset, priority
     #: So many predecessors come from a queue's order, and the rest from `after=`.
     cdef int32_t ordered
     #: The predecessors before this one no longer hold the task back.
     cdef int32_t cursor
     cdef uint8_t state, flags
-    cdef uint8_t resolved, timed, has_started, has_job
+    cdef uint8_t resolved, has_started, has_job
 
     def __init__(self):
         raise TypeError("a Task comes from a call such as queue.launch; it cannot be made directly")
@@ -158,6 +163,7 @@ cdef tuple checked_tasks(tuple tasks):
 # ---- making one ----
 
 cdef type task_type
+cdef tuple no_arguments = ()
 cdef str package_directory
 cdef object current_rank
 
@@ -169,7 +175,7 @@ def configure(type public_task_type, str directory, rank_variable):
 
 
 cdef TaskState make_task(type kind, Operation operation, Group group, Executor executor, name):
-    cdef TaskState task = TaskState.__new__(kind)
+    cdef TaskState task = (<PyTypeObject *>kind).tp_new(kind, <PyObject *>no_arguments, NULL)
     task.operation, task.group, task.executor, task.name = operation, group, executor, name
     if name is not None and type(name) is not str:
         try:
@@ -183,7 +189,8 @@ cdef TaskState make_submitted_task(
     Operation operation, Group group, Executor executor, name, bint timed, keep
 ):
     cdef TaskState task = make_task(task_type, operation, group, executor, name)
-    task.timed = timed
+    if timed:
+        measure(task)
     task.keep = tuple(keep) if isinstance(keep, list) else keep  # the caller may reuse a list
     if not group.internal:
         note_origin(task)
@@ -377,17 +384,30 @@ cdef class TaskInfo:
 
     @property
     def is_timed(self):
-        return bool(self.task.timed)
+        return self.task.timing is not None
 
     @property
     def times(self):
         """Its start and end if it is timed and has started; both its issue until it is reaped."""
-        return (self.task.started, self.task.ended) if self.task.started else None
+        cdef Timing timing = self.task.timing
+        return (timing.started, timing.ended) if timing is not None and timing.started else None
 
     @property
     def noticed_end(self):
         """When the host heard that its job had ended."""
         return self.task.job.ended * 1e-9
+
+
+def unresolved(tuple tasks not None):
+    cdef TaskState task
+    return [task for task in checked_tasks(tasks) if not task.resolved]
+
+
+def first_failed(tuple tasks not None):
+    cdef TaskState task
+    for task in checked_tasks(tasks):
+        if task.failure is not None:
+            return task
 
 
 def info(TaskState task not None):

@@ -126,8 +126,12 @@ cdef class Command:
     cdef int calls
 
 
+@cython.no_gc
 cdef class Work(Operation):
-    """A template, the words of one call, and the arrays that the words point into."""
+    """A template, the words of one call, and the arrays that the words point into.
+
+    None of those leads back to it, so it spares the cycle collector's header.
+    """
 
     cdef readonly Template template
     #: One block: references to the arrays, and then the words.
@@ -177,8 +181,9 @@ cdef class Work(Operation):
         if self.template.scratch:
             arrays = []
             for each in self.template.scratch:
-                arrays.append(each.spares.pop() if each.spares else each.allocate())
-                words_of(self)[each.word] = array_ref(arrays[-1]).pointer
+                array = each.spares.pop() if each.spares else each.allocate()
+                words_of(self)[each.word] = pointer_of(array)
+                arrays.append(array)
             self.scratch = arrays
         self.is_prepared = True
 
@@ -199,9 +204,10 @@ cdef class Work(Operation):
 
     def __dealloc__(self):
         cdef int k
+        cdef list spares
         if self.scratch is not None and self.template is not None:
-            for each, array in zip(self.template.scratch or (), self.scratch):
-                spares = (<Scratch>each).spares
+            for k in range(len(self.template.scratch or ())):
+                spares, array = (<Scratch>self.template.scratch[k]).spares, self.scratch[k]
                 if spares is not None and len(spares) < MAX_SPARE_SCRATCH:
                     spares.append(array)
         for k in range(self.array_count):

@@ -152,7 +152,7 @@ class BaseQueue(Submitter, ABC):
     def close(self) -> None:
         """Like `aclose`, but blocks."""
         is_moot = graph.is_closed() and not self._group.pending  # in a destructor at exit, say
-        if not self._is_inherited and not is_moot:
+        if not (self._is_inherited or is_moot or self._close_if_idle()):
             self.aclose().wait()
 
     def _begin_closing(self, *, report: bool) -> Task[None]:
@@ -227,7 +227,8 @@ class BaseQueue(Submitter, ABC):
     ) -> None:
         if error is None:
             try:
-                await self.aclose()
+                if not self._close_if_idle():
+                    await self.aclose()
             except BaseException as interruption:
                 if self._group.pending:
                     await self.__aexit__(type(interruption), interruption, None)

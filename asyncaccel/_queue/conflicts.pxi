@@ -13,12 +13,17 @@ cpdef dict footprint_of(operation):
 
 cpdef dict footprint(reads, writes):
     cdef dict regions = {}
-    for is_written, arrays in ((False, reads), (True, writes)):
-        for array in arrays:
-            region = region_of(array)
-            if 0 not in (<tuple>region)[1]:
-                regions[region] = is_written
+    add_regions(regions, reads, False)
+    add_regions(regions, writes, True)
     return regions
+
+
+cdef add_regions(dict regions, arrays, bint is_written):
+    cdef tuple region
+    for array in arrays:
+        region = region_of(array)
+        if 0 not in region[1]:
+            regions[region] = is_written
 
 
 @cython.final
@@ -27,6 +32,7 @@ cdef class Record:
 
     cdef object region, layout, writer
     cdef Py_ssize_t written_at
+    cdef bint is_dropped
     #: Those since the writer, each with its time, oldest first.
     cdef dict readers
     #: The records that overlap this one, and whether it covers each.
@@ -55,6 +61,9 @@ cdef class Conflicts:
     #: The record of each region, and the records that each item is in.
     cdef readonly dict records, uses
     cdef Py_ssize_t time, sweep_at
+    #: The footprint of the latest `earlier` and its records, which `add` mostly gets next.
+    cdef dict asked
+    cdef list asked_records
 
     def __init__(self, join=None):
         self.join, self.index, self.sweep_at = join, RegionIndex(), SPARE_RECORDS
@@ -67,8 +76,10 @@ cdef class Conflicts:
         """The items that work with this footprint must follow."""
         cdef dict found = {}
         cdef Record record, neighbour
+        cdef list records = []
         for region, writes in footprint.items():
-            record = self.records.get(region) or self.new_record(region)
+            record = self.record_of(region)
+            records.append(record)
             if record.writer is not None:
                 found[record.writer] = None
             if record.newer:
@@ -79,6 +90,7 @@ cdef class Conflicts:
                 for neighbour, is_covered in record.neighbours.items():
                     if neighbour.readers:
                         self.find_readers(neighbour, record.written_at, found, not is_covered)
+        self.asked, self.asked_records = footprint, records
         return found
 
     cpdef add(self, item, dict footprint):
@@ -87,7 +99,9 @@ cdef class Conflicts:
         self.time += 1
         self.uses[item] = uses
         for region, writes in footprint.items():
-            record = self.records.get(region) or self.new_record(region)
+            record = self.asked_records[len(uses)] if footprint is self.asked else None
+            if record is None or record.is_dropped:
+                record = self.record_of(region)
             uses.append(record)
             if not writes:
                 record.readers[item] = self.time
@@ -149,6 +163,10 @@ cdef class Conflicts:
         if len(record.neighbours) > CROWD:
             self.drop_unused(list(record.neighbours))
 
+    cdef inline Record record_of(self, region):
+        record = self.records.get(region)
+        return self.new_record(region) if record is None else <Record>record
+
     cdef Record new_record(self, region):
         layout = Layout(region)
         cdef Record record = Record(region, layout), other
@@ -171,6 +189,7 @@ cdef class Conflicts:
         for record in records:
             if record.writer is None and not record.readers:
                 del self.records[record.region]
+                record.is_dropped = True
                 self.index.remove(record, record.layout)
                 for neighbour in record.neighbours:
                     del neighbour.neighbours[record]

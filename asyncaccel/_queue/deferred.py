@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from .._kernel.frozen import rebuild_tuple
+from .._native import tasks_in, with_results
 from .._task import After, Operation, Task, dependencies, graph
 
 
@@ -22,25 +22,11 @@ class Deferred(Operation):
         return self._label
 
     def with_dependencies(self, after: After) -> tuple[Task[Any], ...]:
-        return (*dependencies(after), *_tasks_in(self._args))
+        return (*dependencies(after), *tasks_in(self._args))
 
     def start(self, task: Task[Any]) -> None:
-        operation = self._bind(*_with_results(self._args))
+        operation = self._bind(*with_results(self._args))
         executor = graph.info(task).executor
         assert executor is not None
         # The results may be another library's arrays, which name a stream to wait for.
         graph.restart_as(task, operation, *executor.caller_work(operation, None, in_call=False))
-
-
-def _tasks_in(value: object) -> Iterator[Task[Any]]:
-    if isinstance(value, Task):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _tasks_in(item)
-
-
-def _with_results(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return rebuild_tuple(value, [_with_results(item) for item in value])
-    return graph.info(value).value if isinstance(value, Task) else value

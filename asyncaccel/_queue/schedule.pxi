@@ -9,6 +9,7 @@ cdef class Schedule:
     """
 
     cdef object pool, marker, joins
+    cdef bint has_several_executors
     cdef ByConflict order
     #: Settled tasks that still stop later work, by the failure that has not been seen.
     cdef dict stopped
@@ -18,7 +19,7 @@ cdef class Schedule:
 
     def __init__(self, pool, marker, bint infer):
         self.pool, self.marker, self.stopped, self.owners = pool, marker, {}, {}
-        self.order = ByConflict(infer, self.join)
+        self.order, self.has_several_executors = ByConflict(infer, self.join), pool.has_several
 
     def place(self, task, tuple after):
         """Give a new task its executor and its place in the order, and give what it follows."""
@@ -30,7 +31,8 @@ cdef class Schedule:
         if self.owners:
             self.forget_freed_memory(footprint)
         cdef tuple earlier = self.order.earlier(operation, footprint)
-        assign(task, self.pool.executor_for(task, earlier + after, facts.priority))
+        if self.has_several_executors:
+            assign(task, self.pool.executor_for(task, earlier + after, facts.priority))
         if not facts.is_detached:
             self.order.add(task, operation, footprint, is_essential)
         return earlier
@@ -49,7 +51,8 @@ cdef class Schedule:
         self.owners.setdefault(task, [(region_of(a), owner_of(a)) for a in (*reads, *writes)])
 
     def settled(self, task):
-        self.pool.retire(task)
+        if self.has_several_executors:
+            self.pool.retire(task)
         failure = info(task).blocking_failure
         if failure is None or failure.seen:
             self.forget(task)

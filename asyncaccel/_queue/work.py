@@ -56,10 +56,11 @@ class WorkMethods(BaseQueue):
         or a CPU chunk. On CUDA, `kernel` may also be a `cupy.RawKernel`, or a `cupyx.jit` or
         `numba.cuda.jit` kernel; only those take a `Grid` and `shared_bytes`.
         """
-        call = (self._executor, kernel, extent, args, block, grain, shared_bytes)
+        executor = self._executor
         try:
-            work = self._backend.launch(*call)
+            work = self._backend.launch(executor, kernel, extent, args, block, grain, shared_bytes)
         except TaskArgument:
+            call = (executor, kernel, extent, args, block, grain, shared_bytes)
             work, after = self._deferred(_name_of(kernel), after, self._backend.launch, *call)
         return self._submit(work, after, name, timed, keep, priority)
 

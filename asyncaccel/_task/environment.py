@@ -1,7 +1,7 @@
 """Switches in the environment."""
 
-import os
+from .._native import getenv
 
 
 def is_switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "") not in ("", "0")
+    return getenv(variable) not in (None, "", "0")

@@ -260,10 +260,11 @@ class _TrioCall(_LoopCall):
 
         scope, token, context = trio.CancelScope(), self.token, self.context.copy()
 
-        async def run() -> None:
-            _end_coroutine(task, *await outcome())
+        async def run(box: list[Task[Any]]) -> None:
+            # A failure's traceback leads here, so as on a host thread nothing may be left behind.
+            _end_coroutine(box[0], *await outcome(box.pop()))
 
-        async def outcome() -> tuple[Any, BaseException | None]:
+        async def outcome(task: Task[Any]) -> tuple[Any, BaseException | None]:
             try:
                 with scope, suppress(trio.Cancelled):  # by us, or as trio.run ends
                     return await _await_call(task), None
@@ -273,7 +274,7 @@ class _TrioCall(_LoopCall):
 
         def begin() -> None:
             try:
-                trio.lowlevel.spawn_system_task(run, name=task.name, context=context)
+                trio.lowlevel.spawn_system_task(run, [task], name=task.name, context=context)
             except RuntimeError:  # its main task has ended
                 _end_coroutine(task, None, ClosedError(_LOOP_CLOSED))
 
@@ -298,8 +299,6 @@ def is_async(function: object) -> bool:
     """Whether it is an `async def`, an object whose `__call__` is one, or a partial of either."""
     while isinstance(function, partial):
         function = function.func
-    if inspect.iscoroutinefunction(function):
-        return True
-    return type(function) is not FunctionType and inspect.iscoroutinefunction(
-        type(function).__call__
-    )
+    if type(function) is FunctionType and not vars(function):  # nothing has marked or wrapped it
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))

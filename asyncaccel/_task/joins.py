@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from .._native import Group, Operation, check_real, dependencies
+from .._native import (
+    Group,
+    Operation,
+    check_real,
+    dependencies,
+    first_failed,
+    unresolved,
+    with_results,
+)
 from . import graph
 from .task import After, Task
 
@@ -19,19 +27,19 @@ class _AllOf(Operation):
     label = "all_of"
     runs_after_failure = True
 
-    def __init__(self, tasks: list[Task[Any]]) -> None:
+    def __init__(self, tasks: tuple[Task[Any], ...]) -> None:
         self.tasks = tasks
 
     def joins(self) -> Sequence[Task[Any]]:
         return self.tasks
 
     def start(self, task: Task[Any]) -> None:
-        items = list(map(graph.info, self.tasks))
-        for item in (*items, *map(graph.info, graph.info(task).predecessors)):
-            if item.failure is not None:
-                graph.fail_with(task, item.failure, item.value)
-                return
-        graph.finish(task, [item.value for item in items])
+        if failed := first_failed(self.tasks) or first_failed(graph.info(task).predecessors):
+            facts = graph.info(failed)
+            assert facts.failure is not None
+            graph.fail_with(task, facts.failure, facts.value)
+        else:
+            graph.finish(task, list(with_results(self.tasks)))
 
     def lost_last_waiter(self, task: Task[Any]) -> None:
         """As if the await of each item had been cancelled, those of inner `all_of`s too."""
@@ -68,7 +76,7 @@ def all_of(
     It waits for them all, and then raises the first failure in the list, if there is one.
     Cancelling its only await withdraws the receives among them that nothing else needs.
     """
-    items = list(tasks)
+    items = tuple(tasks)
     for item in items:
         if type(item) is not Task:
             if isinstance(item, Task):
@@ -81,8 +89,7 @@ def all_of(
     task: Task[list[T]] = graph.new_task(_AllOf(items), _queueless, None, name, timed, keep)
     with graph.lock:
         # Latest first: the last task is mostly the last to end, so only its end needs a wake-up.
-        pending = [item for item in reversed(items) if not graph.info(item).is_resolved]
-        graph.submit(task, (), (*pending, *dependencies(after)))
+        graph.submit(task, (), (*reversed(unresolved(items)), *dependencies(after)))
     return task
 
 

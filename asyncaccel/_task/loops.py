@@ -132,12 +132,12 @@ def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]
             loop.call_soon_threadsafe(callback)
 
 
-def _ends_this_turn(task: Task[Any], driver: _Driver) -> bool:
+def _ends_this_turn(task: Task[Any], driver: _Driver, has_spun: bool) -> bool:
     """Spin briefly if the loop can spare the time; true if the await need not suspend."""
     now = monotonic()
     if driver.turn_ends is None:
         driver.turn_ends = now + _TURN_SECONDS
-        _native.end_turn_at(driver.turn_ends)
+        _native.end_turn_at(driver.turn_ends, may_spin=True)
         driver.loop.call_soon(driver.end_turn)
     if now >= driver.turn_ends:
         # A coroutine that has only just got its turn is not what holds the loop up.
@@ -145,13 +145,14 @@ def _ends_this_turn(task: Task[Any], driver: _Driver) -> bool:
         if previous != driver.last_awaiter:
             _native.end_turn_at(now + _LATECOMER_SECONDS)
             return graph.info(task).is_resolved
-        if driver.turn_ends and not graph.info(task).is_resolved:
+        if driver.turn_ends and not has_spun and not graph.info(task).is_resolved:
             driver.turn_ends = 0.0
             _native.spin_on(task)  # a bare yield costs less than being woken
         return False
-    if _native.spin_on(task):
+    if not has_spun and _native.spin_on(task):
         return True
     driver.turn_ends = 0.0  # one spin in vain is enough for a turn
+    _native.end_turn_at(0.0)
     return False
 
 
@@ -166,9 +167,9 @@ def coroutine_id() -> int:
     return id(sys.modules["trio.lowlevel"].current_task())
 
 
-def until_resolved(task: Task[Any]) -> Generator[Any, None, None]:
+def until_resolved(task: Task[Any], has_spun: bool) -> Generator[Any, None, None]:
     driver = attach_running_loop()
-    if driver is not None and _ends_this_turn(task, driver):
+    if driver is not None and _ends_this_turn(task, driver, has_spun):
         return
     if driver is None and not in_trio_task():
         raise RuntimeError("a Task is awaited on asyncio or trio; elsewhere, call its wait")

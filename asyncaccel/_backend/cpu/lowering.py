@@ -52,8 +52,8 @@ def _build(lowering: KernelLowering[_Loaded]) -> Template:
     phases = None if plan is None else struct.pack(f"{len(plan.phases)}q", *plan.phases)
     scratch, decode = [], None
     if code.reduction is not None and lowering.out_size is None:
-        scratch = [Scratch(TOTALS_WORD, partial(np.empty, 1, code.reduction.record), [])]
-        decode = lowering.decoder(code.reduction)
+        length, dtype, decode = lowering.totals(code.reduction)
+        scratch = [Scratch(TOTALS_WORD, partial(np.empty, length, dtype), [])]
     return Template(
         lowering.label,
         [CpuCommand(code.routine, lowering.grain or 0, phases, plan)],

@@ -76,9 +76,11 @@ class _Builder:
         decode: Callable[..., object] | None = None
         if reduction is not None and lowering.out_size is None:
             # The GPU writes straight into page-locked memory, which saves a copy.
-            totals = self._gpu.small_scratch(TOTALS_WORD, 1, reduction.record, is_pinned=True)
-            self._scratch.append(totals)
-            decode = partial(_of_first, lowering.decoder(reduction))
+            length, dtype, read = lowering.totals(reduction)
+            self._scratch.append(
+                self._gpu.small_scratch(TOTALS_WORD, length, dtype, is_pinned=True)
+            )
+            decode = partial(_of_first, read)
         commands = self._sweeps() if reduction is None else self._reduce(reduction.record.itemsize)
         if self._code.checked:
             self._scratch.append(Scratch(self._status_word, partial(_new_status, self._gpu)))

@@ -28,6 +28,8 @@ class StreamPool(ExecutorPool):
     the stream that allocated it, so a block from a stream that runs work may still be in use there.
     """
 
+    has_several = True
+
     def __init__(self, backend: CudaBackend, width: int) -> None:
         self._backend, self._width = backend, width
         super().__init__(backend.open_executor())

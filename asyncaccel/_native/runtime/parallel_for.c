@@ -181,12 +181,15 @@ static int64_t run_range(const aa_work *work, int64_t begin, int64_t end, int th
     bool can_share = wanted > 0;
     bool shared = can_share && (estimate < 0 || estimate * (float)(end - begin) > WORTH_SHARING_NS);
     if (shared) aa_call_helpers(&loop.request);
-    int64_t started = aa_now(), own_indices = 0;
+    int64_t started = aa_now(), own_indices = 0, own_chunks = 0;
     for (int k = 0; k < loop.partition_count; k++)
         for (int64_t size; (size = run_chunk(&loop, &loop.partitions[k]));) {
             own_indices += size;
-            /* The estimate is from the last run, whose arguments may have made each index far cheaper. Then call helpers late. */
-            if (can_share && !shared && aa_now() - started > 2 * WORTH_SHARING_NS)
+            /* The estimate is from the last run, whose arguments may have made each index far cheaper. Then call helpers late.
+             * A tiny range would mostly read the clock, so that is done after the first chunk, the second, the fourth and so on. */
+            bool is_due = !(own_chunks & (own_chunks + 1));
+            own_chunks++;
+            if (can_share && !shared && is_due && aa_now() - started > 2 * WORTH_SHARING_NS)
                 aa_call_helpers(&loop.request), shared = true;
         }
     if (own_indices) work->routine->ns_per_index = (float)(aa_now() - started) / (float)own_indices;

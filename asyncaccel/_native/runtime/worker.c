@@ -10,7 +10,7 @@ struct aa_worker {
     int threads, looking, sleeping, wakeups; /* `looking` threads are awake and have no job */
     int64_t jobs; /* submitted, and not ended */
     int64_t rested_at; /* the submission number at the end of its last rest */
-    bool released;
+    bool released, last_job_was_tiny;
     unsigned generation;
     pthread_cond_t woken;
     int prologue_length;
@@ -25,11 +25,22 @@ static atomic_int running;
 static atomic_bool halted;
 static unsigned generation; /* counts forks */
 
-/* A thread that waits for a device competes with the submitter for the driver's locks, which slows a loop of launches down.
- * So after LONG_RUN submissions with nobody waiting for a result, it rests for up to REST_NS, and then catches up. */
+/* A worker that keeps up with a loop of submissions slows that loop down. On the CPU each tiny job then moves the lock and the
+ * jobs' cache lines between two cores, which costs more than the job; and a thread that waits for a device competes for the
+ * driver's locks. So after LONG_RUN submissions with nobody waiting for a result, a worker that has caught up rests, and then
+ * takes all that came meanwhile in one go. Any wait ends the rest. */
 #define LONG_RUN 8
-#define REST_NS 300000
-static atomic_int submissions_since_wait; /* stops counting at LONG_RUN */
+#define DEVICE_REST_NS 300000
+#define TINY_JOB_NS 3000
+/* At first a CPU worker rests by spinning, as waking it would delay the wait by more than the run has taken. But a spinner slows
+ * down the submitter if the two share a physical core, so later it sleeps. */
+#define VERY_LONG_RUN 64
+#define CPU_SPINNING_REST_NS 40000
+#define CPU_SLEEPING_REST_NS 100000
+static _Alignas(AA_CACHE_LINE) struct {
+    atomic_int count; /* stops at VERY_LONG_RUN */
+    char padding[AA_CACHE_LINE - sizeof(atomic_int)]; /* a resting worker keeps reading it */
+} since_wait;
 static int notifying_jobs, resting;
 static pthread_cond_t wait_expected;
 
@@ -120,17 +131,27 @@ static bool end(aa_job *job) {
     return notify;
 }
 
+static bool nobody_waits(void) { return since_wait.count >= LONG_RUN && !notifying_jobs; }
+
 static void rest_if_nobody_waits(aa_worker *worker) {
-    if (!waits_for_device(worker) || worker->heap->started < worker->rested_at) return;
+    bool is_cpu = !waits_for_device(worker);
+    if (!nobody_waits() || worker->heap->started < worker->rested_at || (is_cpu && !worker->last_job_was_tiny)) return;
+    bool spins = is_cpu && since_wait.count < VERY_LONG_RUN;
+    int64_t began = aa_now(), deadline = began + (spins ? CPU_SPINNING_REST_NS : is_cpu ? CPU_SLEEPING_REST_NS : DEVICE_REST_NS);
+    if (spins) {
+        pthread_mutex_unlock(&lock);
+        while (since_wait.count >= LONG_RUN && aa_spin_again(began, CPU_SPINNING_REST_NS)) {}
+        aa_lock(&lock);
+    }
     resting++;
-    int64_t deadline = aa_now() + REST_NS;
-    while (submissions_since_wait == LONG_RUN && !notifying_jobs && aa_wait_until(&wait_expected, &lock, deadline)) {}
+    while (nobody_waits() && aa_now() < deadline && aa_wait_until(&wait_expected, &lock, deadline)) {}
     resting--;
     worker->rested_at = submitted;
 }
 
 /* Called and left with the lock held. False if the thread is to exit. */
 static bool wait_for_job(aa_worker *worker) {
+retry:
     while (!worker->heap && !worker->released) {
         pthread_mutex_unlock(&lock);
         for (int64_t began = aa_now(); !worker->ready && aa_spin_again(began, AA_SPIN_NS);) {}
@@ -145,7 +166,10 @@ static bool wait_for_job(aa_worker *worker) {
         }
         worker->wakeups--;
     }
-    if (worker->heap) rest_if_nobody_waits(worker);
+    if (worker->heap) {
+        rest_if_nobody_waits(worker);
+        if (!worker->heap) goto retry; /* another of its threads has taken the job */
+    }
     return worker->heap && !halted;
 }
 
@@ -179,6 +203,7 @@ static void *serve(void *argument) {
 
         aa_lock(&lock);
         worker->looking++, running--;
+        worker->last_job_was_tiny = job->ended - job->started < TINY_JOB_NS;
         if (end(job)) {
             pthread_mutex_unlock(&lock);
             aa_notify();
@@ -225,7 +250,7 @@ void aa_submit(aa_job *job, aa_edge *edges, int64_t edge_count) {
     aa_lock(&lock);
     job->started = submitted++;
     job->worker->jobs++;
-    if (waits_for_device(job->worker) && submissions_since_wait < LONG_RUN) submissions_since_wait++;
+    if (since_wait.count < VERY_LONG_RUN) since_wait.count++;
     for (aa_edge *edge = edges; edge < edges + edge_count; edge++) {
         aa_job *earlier = edge->job;
         if (aa_has_ended(earlier)) {
@@ -242,7 +267,7 @@ void aa_submit(aa_job *job, aa_edge *edges, int64_t edge_count) {
 }
 
 void aa_expect_wait(void) {
-    if (!submissions_since_wait || atomic_exchange(&submissions_since_wait, 0) < LONG_RUN) return;
+    if (!since_wait.count || atomic_exchange(&since_wait.count, 0) < LONG_RUN) return;
     aa_lock(&lock);
     if (resting) pthread_cond_broadcast(&wait_expected);
     pthread_mutex_unlock(&lock);
