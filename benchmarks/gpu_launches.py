@@ -5,6 +5,7 @@ import ctypes
 from .gpu import Bench, rows_of
 from .harness import race
 from .overhead import axpy, empty
+from .pipelined import product
 
 
 class Launches(Bench):
@@ -44,15 +45,23 @@ class Launches(Bench):
             kernel((1,), (1,), (1, 2.0, x, y))
             event.record()
 
+        others = {
+            "reduction": lambda: queue.launch_reduce(product, 1, 2.0, x, x),
+            "fill": lambda: queue.fill(y, 0),
+            "copy": lambda: queue.memcpy(y, x),
+        }
         contenders = {
             "ours": self.ours(lambda: queue.launch(axpy, 1, 2.0, x, y), count),
             "RawKernel": self.ours(lambda: queue.launch(kernel, 1, 1, 2.0, x, y, block=1), count),
+            **{name: self.ours(submit, count) for name, submit in others.items()},
             "CuPy launch and record": self.theirs(launch_and_record, count),
         }
         timings = await race(self.settings, contenders, count)
         yield timings.row("CUDA: pipelined launch", "CuPy launch and record", within=1)
         work = "CUDA: pipelined launch of a RawKernel"
         yield timings.row(work, "CuPy launch and record", ours="RawKernel", within=1)
+        for name in others:
+            yield timings.row(f"CUDA: pipelined {name}", "CuPy launch and record", ours=name)
 
         with queue.record() as graph:
             for _ in range(100):

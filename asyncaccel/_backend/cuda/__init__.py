@@ -1,1 +1,1 @@
-"""The CUDA backend: a stream and a native callback thread for each lane."""
+"""The CUDA backend: a stream and a native callback thread for each executor."""

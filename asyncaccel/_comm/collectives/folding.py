@@ -77,7 +77,7 @@ def _fold_by_moving(
         if result is not None:
             result[...] = yield from compute(rule.cost(rows.nbytes), _fold_rows, rule, rows)
         return
-    # Each process folds one stretch of the elements.
+    # Each process folds one segment of the elements.
     each, extra = divmod(own.size, mpi_collectives.size)
     sizes = [(each + (process < extra)) * own.itemsize for process in range(mpi_collectives.size)]
     rows = np.empty((mpi_collectives.size, sizes[mpi_collectives.here] // own.itemsize), own.dtype)
@@ -85,12 +85,12 @@ def _fold_by_moving(
     yield from mpi_collectives.alltoall(
         as_bytes(own), sizes, as_bytes(rows), received, sizes[0] * mpi_collectives.size
     )
-    stretch = as_bytes((yield from compute(rule.cost(rows.nbytes), _fold_rows, rule, rows)))
+    segment = as_bytes((yield from compute(rule.cost(rows.nbytes), _fold_rows, rule, rows)))
     whole = None if result is None else as_bytes(result)
     if root is None:
-        yield from mpi_collectives.allgather(stretch, whole, sizes)
+        yield from mpi_collectives.allgather(segment, whole, sizes)
     else:
-        yield from mpi_collectives.gather(stretch, whole, sizes, root)
+        yield from mpi_collectives.gather(segment, whole, sizes, root)
 
 
 def _fold_rows(rule: Rule, rows: NDArray[Any]) -> Flat:

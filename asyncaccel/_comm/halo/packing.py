@@ -1,7 +1,7 @@
 """How arrays become one message for each neighbour, and back.
 
 A buffer has one record for each row that travels, and a record holds that row of every array. So a
-neighbour's message is one stretch of the buffer, and one strided copy fills in an array's part of
+neighbour's message is one slice of the buffer, and one strided copy fills in an array's part of
 all the messages.
 """
 

@@ -60,21 +60,21 @@ class ReplayPlan:
         self, nodes: Sequence[Node], positions: list[int], executor: Executor
     ) -> None:
         places = {position: place for place, position in enumerate(positions)}
-        members: list[GraphNode] = []
+        inside_nodes: list[GraphNode] = []
         outside: set[int] = set()
         for position in positions:
             node = nodes[position]
             inside = tuple(places[before] for before in node.earlier if before in places)
-            members.append(GraphNode(self._work_at(position), inside, node.priority))
+            inside_nodes.append(GraphNode(self._work_at(position), inside, node.priority))
             outside.update(
                 self._segment_of[before] for before in node.earlier if before not in places
             )
         try:
-            built = executor.backend.device_graph(members, executor)
+            built = executor.backend.device_graph(inside_nodes, executor)
         except NodeError as failure:
             error = _blamed_on(nodes[positions[failure.position]], failure.error)
             raise error from error.__cause__
-        priority = min(member.priority for member in members)
+        priority = min(each.priority for each in inside_nodes)
         self.segments.append(Segment(built, None, (*positions,), (*sorted(outside),), {}, priority))
 
     def _add_operation(self, nodes: Sequence[Node], position: int) -> None:

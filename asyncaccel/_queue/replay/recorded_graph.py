@@ -90,12 +90,12 @@ class Planning:
 
     @property
     def has_failed(self) -> bool:
-        preparation = self._make_plan.preparation
-        return preparation is not None and preparation.error is not None
+        making = self._make_plan.making
+        return making is not None and making.error is not None
 
     def get(self) -> ReplayPlan:
-        assert self._make_plan.preparation is not None
-        return self._make_plan.preparation.get()
+        assert self._make_plan.making is not None
+        return self._make_plan.making.get()
 
 
 class _MakePlan(Procedure):
@@ -103,10 +103,10 @@ class _MakePlan(Procedure):
 
     def __init__(self, nodes: Sequence[Node], executor: Executor) -> None:
         self._nodes, self._executor = nodes, executor
-        self.preparation: BackgroundInit[ReplayPlan] | None = None
+        self.making: BackgroundInit[ReplayPlan] | None = None
         operations: list[Operation] = [node.operation for node in nodes]
         self.prerequisites = tuple({t: None for each in operations for t in each.prerequisites})
 
     def steps(self, task: Task[Any]) -> Steps[None]:
-        self.preparation = BackgroundInit(partial(ReplayPlan, self._nodes, self._executor))
-        yield self.preparation.prerequisites[0]
+        self.making = BackgroundInit(partial(ReplayPlan, self._nodes, self._executor))
+        yield self.making.prerequisites[0]
