@@ -67,7 +67,7 @@ sanitize-python: setup
 		$(BIN)/python setup.py --quiet build --force --build-base build/asan --build-lib build/asan/lib
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc PYTHONSAFEPATH=1 \
-		PYTHONPATH=$(CURDIR)/build/asan/lib $(WRAPPER) setarch -R $(BIN)/python -m pytest -n 2 -m "not limits_memory" \
+		PYTHONPATH=$(CURDIR)/build/asan/lib $(WRAPPER) setarch -R $(BIN)/python -m pytest -n 2 \
 		tests/core tests/memory tests/replay/test_replaying.py tests/replay/test_stopping.py \
 		tests/scheduler/test_scheduler.py tests/cuda/test_native_kernels.py $(ARGS)
 

@@ -56,8 +56,8 @@ def submit(
     earlier, executor = dependencies(after), None
     if gpu is not None:
         executor = side_executor(gpu)
-        foreign, keep = executor.caller_work(operation, keep)
-        earlier += foreign
+        outside_tasks, keep = executor.caller_work(operation, keep)
+        earlier += outside_tasks
     task: Task[Any] = graph.new_task(operation, group, executor, name, timed, keep)
     with graph.lock:
         graph.submit(task, (), earlier)

@@ -112,6 +112,8 @@ cdef class Packer:
             add_word(self.words, word)
         elif self.native_kernel is not None and 0 < value < 2**64:
             self.add(np.uint64(value))
+        elif self.native_kernel is not None and not hasattr(self.native_kernel, "py_func"):
+            self.add(float(value))  # CUDA C says what each parameter is, so only a float takes it
         else:
             raise ValueError(
                 f"the argument {value!r} does not fit in an int64; pass a float or a numpy.uint64"
@@ -295,6 +297,7 @@ cdef class Binder:
     """The part of a backend that every call goes through.
 
     Its methods give an operation: a `Work`, or whatever else the backend lowers the call to.
+    A subclass supplies the `lower_` methods, which make a template where there is none yet.
     """
 
     cdef object kernel_type, listed_extent_type
@@ -330,7 +333,7 @@ cdef class Binder:
         cdef list key = packer.signature
         cdef ArrayRef destination = None
         cdef int64_t count = 0
-        add_word(&words, 0)
+        add_word(&words, 0)  # the count, once it is known
         if isinstance(out, TaskState):
             raise TaskArgument(TASK_ARGUMENT)
         if out is not None:
@@ -343,12 +346,17 @@ cdef class Binder:
         cdef dict table
         cdef bint is_ours = PyObject_TypeCheck(kernel, <PyTypeObject *>self.kernel_type)
         cdef bint is_listed = PyObject_TypeCheck(extent, <PyTypeObject *>self.listed_extent_type)
+        cdef bint is_counted = False
         if not is_ours:
             table, packer.native_kernel = self.templates, kernel
-            if PyIndex_Check(extent) and not cnp.PyArray_Check(extent):
-                count = max(-1, min(PyNumber_Index(extent), INT64_MAX))
+            try:
+                if PyIndex_Check(extent):
+                    count, is_counted = max(-1, min(PyNumber_Index(extent), INT64_MAX)), True
+            except TypeError:  # an array that is not one int, which lowering refuses
+                pass
         elif is_listed:
-            # Its words are the template's, once its plan is on the device. These take their room.
+            # An extent that lists its indices, such as `Indices`. They may not be on the device
+            # yet, so it packs blanks, which the template's constants replace.
             table, count = extent.templates, len(extent)
             blank_signature, blank_words = extent.packed_blank
             for entry in <tuple>blank_signature:
@@ -367,15 +375,15 @@ cdef class Binder:
         key.append(self)
         if not is_ours:
             key.append(kernel)
-            packer.add_option(None if count > 0 or type(extent) is int else extent)
+            packer.add_option(() if is_counted else (extent,))
         elif is_listed:
-            key.append(kernel)
+            key.append(PyWeakref_NewRef(kernel, None))  # a mesh outlives many a closure
             key.append(executor.threads)
         if block is not None or grain is not None or type(shared_bytes) is not int or shared_bytes:
             packer.add_option((block, grain, shared_bytes))
         if ops is not None:
             # The count decides how many partial results there are, and so which commands.
-            key.append(bit_length(count))
+            key.append(ceil_log2(count))
             key.append(is_partial if destination is None else size_of(destination))
             packer.add_option(ops)
 
@@ -383,7 +391,7 @@ cdef class Binder:
         try:
             lowered = table.get(frozen)
         except TypeError:  # an option that cannot be hashed, and so is most likely a mistake
-            lowered, table = None, {}
+            lowered = table = None
         cdef LaunchConfig config
         if not is_usable(lowered, count):
             config = LaunchConfig.__new__(LaunchConfig)
@@ -395,7 +403,8 @@ cdef class Binder:
             config.count, config.extent_word, config.word_count = count, extent_word, words.count
             config.executor = executor
             lowered = remember(table, frozen, self.lower_launch(config))
-        return bound(lowered, packer.arrays, words.at, words.count, out, packer.has_foreign_arrays)
+        is_foreign = packer.has_foreign_arrays
+        return make_work(lowered, packer.arrays, words.at, words.count, out, is_foreign)
 
     def copy(self, dst, src, *, bint fresh=False, result=None):
         """Copy as NumPy would, in any direction, and give `result`.
@@ -457,7 +466,7 @@ cdef class Binder:
             )
             remember(self.templates, key, lowered)
         is_foreign = self.is_foreign(dst) or self.is_foreign(src)
-        return bound(lowered, arrays, words, ITEM_WORD, result, is_foreign)
+        return make_work(lowered, arrays, words, ITEM_WORD, result, is_foreign)
 
     def fill(self, array, value, *, bint is_raw=False):
         """Set every element to `value`, which if `is_raw` is the bytes of one."""
@@ -481,7 +490,7 @@ cdef class Binder:
         lowered = self.templates.get(key)
         if not is_usable(lowered, words[0]):
             lowered = remember(self.templates, key, self.lower_fill(dst, item, period))
-        return bound(lowered, [dst.owner], words, word_count, None, self.is_foreign(dst))
+        return make_work(lowered, [dst.owner], words, word_count, None, self.is_foreign(dst))
 
     cdef uint64_t reach(self, ArrayRef array) except? 0:
         """The array's address for a copy on this device; 0 if the device cannot get at it."""
@@ -493,7 +502,7 @@ cdef class Binder:
         return array.device is not None and (array.device is not self or array.flags & UNPOOLED)
 
 
-cdef int bit_length(int64_t count) noexcept:
+cdef int ceil_log2(int64_t count) noexcept:
     """How many times 1 must be doubled to reach `count`."""
     cdef int bits = 0
     while (<int64_t>1) << bits < count and bits < 62:
@@ -522,17 +531,17 @@ cdef inline bint is_usable(template, int64_t count) noexcept:
 
 
 cdef remember(dict table, tuple key, lowered):
-    if type(lowered) is Template and (<Template>lowered).is_reusable:
+    if table is not None and type(lowered) is Template and (<Template>lowered).is_reusable:
         if len(table) >= MAX_TEMPLATES:
             table.clear()
         table[key] = lowered
     return lowered
 
 
-cdef bound(lowered, list arrays, const int64_t *words, int word_count, out, bint is_foreign):
+cdef make_work(lowered, list arrays, const int64_t *words, int word_count, out, bint is_foreign):
     if type(lowered) is not Template:
         return lowered
-    cdef Work work = Work.__new__(Work)
+    cdef Work work = new_work(arrays)
     work.out, work.has_foreign_arrays = out, is_foreign
     work.bind(<Template>lowered, arrays, words, word_count)
     return work

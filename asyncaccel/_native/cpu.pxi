@@ -126,7 +126,7 @@ cdef class CpuExecutor(Executor):
             self.in_flight[task] = None
         mark_issued(task)
 
-    cdef retire(self, TaskState task):
+    cdef collect(self, TaskState task):
         if self.max_in_flight:
             self.leave_flight(task)
         if task.job.error:

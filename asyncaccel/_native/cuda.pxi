@@ -503,7 +503,7 @@ cdef class PendingEvent:
     cdef Work work
     #: The event after its work is 0 if it could not be recorded.
     cdef uintptr_t event, start_event
-    #: How much of the stream's room it takes, and how many tasks the stream had before it.
+    #: How many driver calls it made on the stream, and how many tasks the stream had before it.
     cdef int64_t calls, position
     #: A host thread recorded its event, perhaps before those of tasks with a lower `position`.
     cdef bint was_overtaken
@@ -515,7 +515,10 @@ cdef class PendingEvent:
 
 
 cdef class StreamExecutor(Executor):
-    """Follows each task's work with an event, for which its callback thread waits."""
+    """Follows each task's work with an event, for which its callback thread waits.
+
+    `CudaExecutor` in _backend/cuda/executor.py gives it a stream, and supplies `caller_work`.
+    """
 
     cdef readonly Context gpu
     cdef readonly uintptr_t pointer
@@ -685,7 +688,7 @@ cdef class StreamExecutor(Executor):
         else:
             notify_on_completion(task)
 
-    cdef retire(self, TaskState task):
+    cdef collect(self, TaskState task):
         cdef PendingEvent pending = task.issued
         cdef int64_t status = task.job.error
         self.pending_calls -= pending.calls

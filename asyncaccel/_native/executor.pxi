@@ -60,7 +60,7 @@ cdef class Executor:
         """
         raise NotImplementedError
 
-    cdef retire(self, TaskState task):
+    cdef collect(self, TaskState task):
         """Give the exception of a task whose job has ended, or None."""
         raise NotImplementedError
 
@@ -155,7 +155,7 @@ cdef finish_job(TaskState task):
     cdef Work work
     value = None
     try:
-        error = task.executor.retire(task)
+        error = task.executor.collect(task)
         if task.callback is not None and (error is not None or not task.resolved):
             value, error = task.callback(error), None
         elif error is None and not task.resolved:

@@ -125,6 +125,7 @@ cdef extern from "Python.h":
     int PyErr_SetInterruptEx(int number)
 
     void Py_SET_SIZE(object, Py_ssize_t)
+    bint PyObject_IS_GC(object)
     void PyObject_GC_Track(void *)
     void PyObject_GC_UnTrack(void *)
 

@@ -9,8 +9,8 @@ watching_reports = []
 
 def add_note(error, note):
     """Also for an exception that refuses new attributes, such as a frozen dataclass."""
-    vars(error).setdefault("__notes__", [])
-    error.add_note(note)
+    if isinstance(vars(error).setdefault("__notes__", []), list):
+        error.add_note(note)
 
 
 cdef class Report:

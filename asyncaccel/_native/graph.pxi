@@ -429,9 +429,10 @@ cdef leave_group(TaskState task):
         task.next.previous = task.previous
     task.previous = task.next = None
     group.pending -= 1
+    if group.first is None or group.tail is task:
+        trim_tail(group)
     if group.first is None:
         del busy_groups[group]
-        trim_tail(group)
         if group.latest_drain is not None:
             to_release.append(group.latest_drain)
             group.latest_drain = None
@@ -530,7 +531,8 @@ cdef skip(TaskState task, Failure failure):
     """Stop a task that has not started, because it depends on `failure`."""
     task.blocking_failure = failure
     if task.resolved or task.flags & ESSENTIAL:
-        task.group.add(failure, skipped_error(task, failure))
+        if not failure.seen:
+            task.group.add(failure, skipped_error(task, failure))
     else:
         resolve_badly(task, failure, skipped_error(task, failure))
 
@@ -665,6 +667,8 @@ cpdef bint is_done(TaskState task) except -1:
     if not task.resolved:
         check_real(task)
         progress()
+    if task.resolved:
+        finish_releasing()
     if observer_list and task.resolved:
         for observer in tuple(observer_list):
             observer.found_done(task)

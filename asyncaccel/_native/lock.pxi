@@ -76,6 +76,16 @@ cdef int unlock_graph() except -1:
     return 0
 
 
+cdef inline finish_releasing():
+    """For a thread that has seen, without the lock, that a task is resolved.
+
+    The thread that resolved it may not have let go of the task's arguments yet.
+    """
+    if (lock_depth or to_release) and not holds_lock() and Py_IsInitialized():
+        lock_graph()
+        unlock_graph()
+
+
 cdef drop_released():
     # One by one, since a destructor may come here again.
     while to_release:

@@ -196,14 +196,16 @@ cdef class Ended:
 
 
 cdef await_task(TaskState task):
+    """Ends a short await here. Every other goes to `Task._await` in _task/task.py."""
     cdef Ended ended
-    cdef bint has_spun = False
+    cdef bint spun_in_vain = False
     check_real(task)
     if turn_thread == PyThread_get_thread_ident() and aa_now() < turn_ends:
         if turn_may_spin and not task.resolved:
-            has_spun = not spin_on(task)
+            spun_in_vain = not spin_on(task)
         if task.resolved and task.failure is None and not observer_list:
+            finish_releasing()
             ended = Ended.__new__(Ended)
             ended.value = task.value
             return ended
-    return task._await(has_spun)
+    return task._await(spun_in_vain)

@@ -50,7 +50,7 @@ cdef class Submitter:
     """The base of every kind of queue. They differ only in what gives a task its predecessors.
 
     A Scheduler has a `_schedule` for that, and any queue may be `_recording`. Otherwise a task
-    follows the one before it.
+    follows the one before it. The subclasses in _queue/ supply the private methods called here.
     """
 
     cdef readonly Group _group
@@ -99,8 +99,8 @@ cdef class Submitter:
         cdef int32_t level = self.level_of(priority)
         cdef tuple earlier = dependencies(after, self._recording is not None)
         if self._executor.may_have_caller_work(operation, keep):
-            foreign, keep = self._executor.caller_work(operation, keep)
-            earlier += foreign
+            outside_tasks, keep = self._executor.caller_work(operation, keep)
+            earlier += outside_tasks
         if self._recording is not None:
             return self._recording.add(operation, earlier, name, keep, level, detached, essential)
 
@@ -122,7 +122,7 @@ cdef class Submitter:
                 order = self.place_in_sequence(task)
             add_task(task, order, earlier)
         finally:
-            unlock_graph()
+            unlock_graph()  # issues the task, unless a predecessor holds it back
         if self._blocking:
             self._finish_if_possible(task)
         return task

@@ -109,14 +109,14 @@ cdef class Group(Report):
         """A seen failure stops nothing, so its tasks must go: their tracebacks hold arrays."""
         with lock:
             self.unseen.pop(failure, None)
-            if self.first is None:
+            if all([(<TaskState>task).state == SETTLED for task in as_tuple(self.tail)]):
                 trim_tail(self)
             if self.listener is not None:
                 self.listener.failure_seen(failure)
 
 
 cdef trim_tail(Group group):
-    """Once a queue is idle, a failure must still stop the next task, but no result may live on."""
+    """Once its tail has settled, a failure must still stop the next task, but no result live on."""
     cdef TaskState task
     if group.tail is not None:
         to_release.append(group.tail)

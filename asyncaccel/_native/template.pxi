@@ -122,7 +122,7 @@ cdef class Template:
 cdef class Command:
     """One thing for a device to do. cpu.pxi and cuda.pxi have the kinds."""
 
-    #: How much of a stream's room it takes.
+    #: How many driver calls it makes. A stream takes only so many before a launch blocks.
     cdef int calls
 
 
@@ -130,7 +130,7 @@ cdef class Command:
 cdef class Work(Operation):
     """A template, the words of one call, and the arrays that the words point into.
 
-    None of those leads back to it, so it spares the cycle collector's header.
+    It spares the cycle collector's header; see `CollectableWork`.
     """
 
     cdef readonly Template template
@@ -260,7 +260,7 @@ cdef class Work(Operation):
 
     @property
     def calls(self):
-        """How much of a stream's room it takes."""
+        """How many driver calls it makes on its stream."""
         return self.template.calls
 
     @property
@@ -278,6 +278,34 @@ cdef class Work(Operation):
     @property
     def precedes_all(self):
         return self.template.is_fence
+
+
+@cython.final
+@cython.no_gc_clear
+cdef class CollectableWork(Work):
+    """Work on arrays that may lead back to it, as a wrapper does that stores its own recording."""
+
+    #: Cython gives a class the collector's header only if it has a field for an object.
+    cdef object unused
+
+
+cdef int visit_arrays(PyObject *work, visitproc visit, void *argument) noexcept:
+    cdef int k, stop = 0
+    if (<Work>work).out is not None:
+        stop = visit(<PyObject *>(<Work>work).out, argument)
+    for k in range((<Work>work).array_count):
+        stop = stop or visit((<Work>work).arrays[k], argument)
+    return stop
+
+
+(<PyTypeObject *>CollectableWork).tp_traverse = <traverseproc>visit_arrays
+
+
+cdef inline Work new_work(list arrays):
+    for array in arrays:
+        if PyObject_IS_GC(array):
+            return CollectableWork.__new__(CollectableWork)
+    return Work.__new__(Work)
 
 
 cdef inline int64_t *words_of(Work work) noexcept:

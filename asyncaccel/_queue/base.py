@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +16,7 @@ from .._native import Submitter
 from .._task import After, Executor, Group, Operation, Task, drain, graph, process
 from .._task.environment import is_switched_on
 from .._task.internal import checkpoint
-from .._task.loops import attach_running_loop
+from .._task.loops import attach_running_loop, in_trio_task, running_loop
 from .._task.waiting import WouldDeadlock, block_on
 from .deferred import Deferred
 from .ordering import Order
@@ -23,6 +24,8 @@ from .ordering import Order
 _numbers = itertools.count(1)
 #: Called whenever a queue is opened.
 on_open: list[Callable[[], None]] = []
+
+_TRIO_CHECK_SECONDS = 0.05
 
 
 class Statistics(NamedTuple):
@@ -181,12 +184,8 @@ class BaseQueue(Submitter, ABC):
             block_on(closing)
             closing.done()  # observers must hear that the program knows
         except WouldDeadlock:
-            for task in () if graph.lock.is_held() else self._group.unfinished:
-                if graph.info(task).state != graph.State.HELD:
-                    with graph.lock:
-                        end = checkpoint((task,))
-                    with suppress(WouldDeadlock):
-                        block_on(end)
+            if not graph.lock.is_held():
+                _block_on_those_that_can_end(self._group.unfinished)
         except KeyboardInterrupt:
             process.given_up = closing
             raise
@@ -233,7 +232,7 @@ class BaseQueue(Submitter, ABC):
                 if self._group.pending:
                     await self.__aexit__(type(interruption), interruption, None)
                 raise
-        elif isinstance(error, GeneratorExit):  # a coroutine that is being closed cannot await
+        elif self._is_inherited or not _may_await(error):
             self.__exit__(kind, error, traceback)
         elif not (closing := self._unwind(error)).done():
             await self._await_through_cancellations(closing)
@@ -249,7 +248,9 @@ class BaseQueue(Submitter, ABC):
             with anyio.CancelScope(shield=True):
                 while not closing.done() and graph.interrupts() == interrupts:
                     try:
-                        await closing
+                        # trio gives Ctrl-C to its main task, which would not wake this one.
+                        with anyio.move_on_after(_TRIO_CHECK_SECONDS if in_trio_task() else None):
+                            await closing
                     except asyncio.CancelledError as cancellation:
                         cancellations[:] = [cancellation]
         except (GeneratorExit, RuntimeError) as error:
@@ -268,3 +269,26 @@ class BaseQueue(Submitter, ABC):
         pending = self._group.pending
         state = f"{pending} pending" if pending else "closed" if self._closed else "idle"
         return f"<{type(self).__name__} {self._name!r} on {self.device}: {state}>"
+
+
+def _may_await(error: BaseException) -> bool:
+    """A coroutine that is being closed cannot await. An async generator can, in `aclose`."""
+    if not isinstance(error, GeneratorExit):
+        return True
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    is_generators = bool(frames) and bool(frames[-1].f_code.co_flags & inspect.CO_ASYNC_GENERATOR)
+    return is_generators and (in_trio_task() or running_loop() is not None)
+
+
+def _block_on_those_that_can_end(tasks: list[Task[Any]]) -> None:
+    refused: set[Task[Any]] = set()
+    for task in tasks:
+        try:
+            if refused.isdisjoint(graph.info(task).predecessors):
+                with graph.lock:
+                    end = checkpoint((task,))
+                block_on(end)
+            else:
+                refused.add(task)
+        except WouldDeadlock:
+            refused.add(task)

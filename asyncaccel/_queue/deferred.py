@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from .._array import array_ref, arrays_in
 from .._native import tasks_in, with_results
 from .._task import After, Operation, Task, dependencies, graph
 
@@ -12,10 +15,16 @@ from .._task import After, Operation, Task, dependencies, graph
 class Deferred(Operation):
     """Binds a call once the Tasks among its arguments have their results, and then runs as that."""
 
-    has_unknown_accesses = True
+    # Even a Scheduler that infers nothing must not let it overtake the filling of a new array.
+    has_unknown_accesses = follows_all = True
 
     def __init__(self, label: str, bind: Callable[..., Operation], *args: object) -> None:
-        self._label, self._bind, self._args = label, bind, args
+        self._label, self._bind, self._args = label, bind, _as_they_are_now(args)
+        # Another library's array names the stream that is current when it is asked: the caller's.
+        self._operands = [array_ref(array).owner for array in arrays_in(args)]
+
+    def operands(self) -> Sequence[Any]:
+        return self._operands
 
     @property
     def label(self) -> str:
@@ -30,3 +39,10 @@ class Deferred(Operation):
         assert executor is not None
         # The results may be another library's arrays, which name a stream to wait for.
         graph.restart_as(task, operation, *executor.caller_work(operation, None, in_call=False))
+
+
+def _as_they_are_now(value: Any) -> Any:
+    """Scalars are read in the call, and a record is the one kind that can change afterwards."""
+    if isinstance(value, np.void):
+        return value.copy()
+    return tuple(map(_as_they_are_now, value)) if type(value) is tuple else value

@@ -22,7 +22,8 @@ cdef class Order:
 cdef class InSequence(Order):
     """The order of a `Queue`: one after another, except that adjacent messages start together.
 
-    Otherwise "send, then receive" on both sides would deadlock.
+    Otherwise "send, then receive" on both sides would deadlock. Recordings and the race checker use
+    this for every task; a running Queue only for messages, as `place_in_sequence` does the rest.
     """
 
     cdef readonly tuple before_messages

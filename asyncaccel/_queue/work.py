@@ -98,6 +98,8 @@ class WorkMethods(BaseQueue):
                     f"comm= takes an asyncaccel Comm, not {type(comm).__name__}; "
                     "wrap an mpi4py communicator with aa.Comm(...)"
                 )
+            if isinstance(out, Task):
+                raise TypeError("with comm=, out= cannot be a Task; await it, and pass its result")
             comm._check_usable()
         across = comm if comm is not None and comm.size > 1 else None
         local_out, is_partial = (None, True) if across else (out, False)

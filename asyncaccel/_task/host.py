@@ -64,7 +64,7 @@ class HostCall(Operation):
 
     def start(self, task: Task[Any]) -> None:
         is_urgent = self._is_nested or graph.info(task).group.internal or self.is_copy
-        run, refuse = partial(_run_on_this_thread, [task]), partial(self.refused, task)
+        run, refuse = partial(_run_on_this_thread, [task]), partial(_refuse, task)
         host_threads.run(task, run, refuse, is_urgent=is_urgent)
 
     def call(self, task: Task[Any]) -> Any:
@@ -127,6 +127,11 @@ def _run_on_this_thread(box: list[Task[Any]]) -> None:
             del task, value, error
     elif error and not isinstance(error, ClosedError) and not graph.info(task).group.internal:
         Failure(error, graph.describe(task)).log_if_unseen()
+
+
+def _refuse(task: Task[Any], error: Error) -> None:
+    # The thread keeps this until after waiters wake, so it must not be the operation's method.
+    _call_of(task).refused(task, error)
 
 
 def _call_of(task: Task[Any]) -> HostCall:

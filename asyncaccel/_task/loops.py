@@ -108,7 +108,7 @@ _trio_waits: set[object] = set()
 on_trio_wait: Callable[[], object] = bool
 
 
-def make_progress() -> bool:
+def are_driving() -> bool:
     """Whether event loops see to all that their coroutines are waiting for."""
     alive = (reference() for reference in drivers.valuerefs())
     return not _trio_waits and any(driver and driver.loop.is_running() for driver in alive)
@@ -132,7 +132,7 @@ def call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]
             loop.call_soon_threadsafe(callback)
 
 
-def _ends_this_turn(task: Task[Any], driver: _Driver, has_spun: bool) -> bool:
+def _ends_this_turn(task: Task[Any], driver: _Driver, spun_in_vain: bool) -> bool:
     """Spin briefly if the loop can spare the time; true if the await need not suspend."""
     now = monotonic()
     if driver.turn_ends is None:
@@ -145,11 +145,11 @@ def _ends_this_turn(task: Task[Any], driver: _Driver, has_spun: bool) -> bool:
         if previous != driver.last_awaiter:
             _native.end_turn_at(now + _LATECOMER_SECONDS)
             return graph.info(task).is_resolved
-        if driver.turn_ends and not has_spun and not graph.info(task).is_resolved:
+        if driver.turn_ends and not spun_in_vain and not graph.info(task).is_resolved:
             driver.turn_ends = 0.0
             _native.spin_on(task)  # a bare yield costs less than being woken
         return False
-    if not has_spun and _native.spin_on(task):
+    if not spun_in_vain and _native.spin_on(task):
         return True
     driver.turn_ends = 0.0  # one spin in vain is enough for a turn
     _native.end_turn_at(0.0)
@@ -167,9 +167,9 @@ def coroutine_id() -> int:
     return id(sys.modules["trio.lowlevel"].current_task())
 
 
-def until_resolved(task: Task[Any], has_spun: bool) -> Generator[Any, None, None]:
+def until_resolved(task: Task[Any], spun_in_vain: bool) -> Generator[Any, None, None]:
     driver = attach_running_loop()
-    if driver is not None and _ends_this_turn(task, driver, has_spun):
+    if driver is not None and _ends_this_turn(task, driver, spun_in_vain):
         return
     if driver is None and not in_trio_task():
         raise RuntimeError("a Task is awaited on asyncio or trio; elsewhere, call its wait")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -50,11 +51,10 @@ def _is_impatient() -> bool:
 
 def _has_local_work() -> bool:
     """Whether anything is running that will end without a peer's help or an event loop's."""
-    waits = [
-        graph.info(task) for thread, task in waiting.blocked.items() if thread in callers.running
-    ]
-    blocked = sum(not each.is_resolved for each in waits)
-    return _native.has_pending_jobs() or host_threads.running > blocked
+    waits = [task for thread, task in waiting.blocked.copy().items() if thread in callers.running]
+    blocked = sum(not graph.info(task).is_resolved for task in waits)
+    is_starting = host_threads.load > 0 and not host_threads.running
+    return _native.has_pending_jobs() or host_threads.running > blocked or is_starting
 
 
 def _wait_for_local_work(is_enough: Callable[[], bool] = bool) -> None:
@@ -83,30 +83,52 @@ def _withdraw_local_tasks() -> None:
         graph.withdraw(_local_tasks(), "the interpreter is exiting", abandon=True)
 
 
+class _WorkSoFar(Observer):
+    """The tasks that exist now, and those that their host functions go on to submit."""
+
+    def __init__(self) -> None:
+        self._mark = graph.submissions()
+        self._offspring: set[Task[Any]] = set()
+
+    def submitted(self, task: Task[Any], *details: Any, **named: Any) -> None:
+        parent = callers.calling_task()
+        if parent and (graph.info(parent).serial < self._mark or parent in self._offspring):
+            self._offspring.add(task)
+
+    def settling(self, task: Task[Any]) -> None:
+        self._offspring.discard(task)
+
+    def has_ended(self) -> bool:
+        oldest = (group.oldest for group in graph.busy if not group.internal)
+        return not self._offspring and all(
+            task is None or graph.info(task).serial >= self._mark for task in oldest
+        )
+
+
 def _main_thread_has_ended() -> None:
     """Finish the work so far while programs' exit handlers have yet to close files and folders.
 
     Other threads may go on for long, so nothing is refused or taken from them yet.
     """
     global _was_interrupted
+    # A program that answers a signal with `sys.exit` leaves no other trace of it.
+    _was_interrupted |= waiting.interrupted_at == graph.submissions()
     if _is_ending_badly() or _is_impatient():
         if all(
             each.daemon for each in threading.enumerate() if each is not threading.main_thread()
         ):
             _withdraw_local_tasks()
         return
-    mark = graph.submissions()
-
-    def only_later_work_is_left() -> bool:
-        oldest = (group.oldest for group in graph.busy if not group.internal)
-        own = all(task is None or graph.info(task).serial >= mark for task in oldest)
-        return own and not callers.running
-
+    graph.observers.append(work := _WorkSoFar())
     try:
-        _wait_for_local_work(only_later_work_is_left)
+        _wait_for_local_work(work.has_ended)
     except BaseException:  # Ctrl-C, or another signal
         _was_interrupted = True
         _withdraw_local_tasks()
+    finally:
+        graph.observers.remove(work)
+    if multiprocessing.parent_process() is not None:  # a forked one runs no exit handlers
+        log_unseen()
 
 
 class _RefuseOthers(Observer):
@@ -147,7 +169,12 @@ def _stop() -> None:
 
 def _warn_of_dropped_tasks() -> None:
     with graph.lock:
-        held = [task for task in _local_tasks() if graph.info(task).state == graph.State.HELD]
+        held = [
+            task
+            for task in _local_tasks()
+            if (facts := graph.info(task)).state == graph.State.HELD
+            or (facts.operation.is_thread_bound and not facts.is_essential)
+        ]
         first = held and graph.describe(held[0])
     if held:
         others = f" and {len(held) - 1} more" if len(held) > 1 else ""
@@ -172,6 +199,7 @@ def _start_afresh() -> None:
     given_up = None
     stuck.clear()
     waiting.blocked.clear()
+    waiting.interrupted_at = None
     callers.running.clear()
     loops.drivers.clear()
     progress_thread.reset()
@@ -184,8 +212,9 @@ def _start_afresh() -> None:
 
 os.register_at_fork(after_in_child=_start_afresh)
 with suppress(RuntimeError):  # we are being imported by an exit handler
-    # That module registers the same way, which fails once the exit has begun. Imported now, it can
-    # still be used by the work that we finish, and its pools are shut down only after that.
+    # These register the same way, which fails once the exit has begun. Imported now, they can still
+    # be used by the work that we finish, and their pools are shut down only after that.
+    import concurrent.futures.process
     import concurrent.futures.thread  # noqa: F401
 
     # Unlike atexit, this comes first, and also in the processes that multiprocessing forks.

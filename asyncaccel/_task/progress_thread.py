@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -27,7 +28,8 @@ class ProgressThread:
         self.checks: dict[Callable[[], None], None] = {}
         #: Objects whose destructor may block, to be dropped on a host thread at the next tick.
         self.deferred_frees: deque[object] = deque()
-        self._thread: threading.Thread | None = None
+        self._has_started = False
+        self._has_ended = threading.Event()
         self._woken = threading.Event()
         self._stopping = False
         _native.call_when_busy(self._wake)
@@ -35,13 +37,13 @@ class ProgressThread:
 
     def _wake(self) -> None:
         _native.defer_signals()
-        if self._thread is None:
-            thread = threading.Thread(target=self._serve, name="asyncaccel-progress", daemon=True)
+        if not self._has_started:
             try:
-                thread.start()
+                # `Thread.start` waits for the new thread, where a destructor may need our lock.
+                _thread.start_new_thread(self._run, ())
             except RuntimeError as error:
                 raise no_thread(error) from error
-            self._thread = thread
+            self._has_started = True
         _native.call_when_busy(None)
         self._woken.set()
 
@@ -50,6 +52,12 @@ class ProgressThread:
         with graph.lock:
             if self.deferred_frees and graph.is_parked() and not graph.is_closed():
                 self._wake()
+
+    def _run(self) -> None:
+        try:
+            self._serve()
+        finally:
+            self._has_ended.set()
 
     def _serve(self) -> None:
         quiet_ticks, next_tick = 0, 0.0
@@ -71,7 +79,7 @@ class ProgressThread:
                     _native.call_when_busy(self._wake)
             if parking:
                 self._woken.wait()
-            elif waiting.blocked or loops.make_progress():
+            elif waiting.blocked or loops.are_driving():
                 self._woken.wait(_TICK_SECONDS)
             else:
                 waiting.rest(notifications, _TICK_SECONDS)
@@ -91,8 +99,8 @@ class ProgressThread:
             self._stopping = True
             self._woken.set()
         _native.notify()
-        if self._thread is not None:
-            self._thread.join()
+        if self._has_started:
+            self._has_ended.wait()
 
 
 progress_thread = ProgressThread()

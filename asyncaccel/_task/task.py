@@ -35,8 +35,8 @@ class Task(_native.TaskState, Generic[T_co]):
 
         def __await__(self) -> Generator[Any, None, T_co]: ...
 
-    def _await(self, has_spun: bool) -> Generator[Any, None, T_co]:
-        yield from until_resolved(self, has_spun)
+    def _await(self, spun_in_vain: bool) -> Generator[Any, None, T_co]:
+        yield from until_resolved(self, spun_in_vain)
         try:
             return _native.result_of(self)
         finally:

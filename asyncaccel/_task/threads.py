@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from .. import _native
 from .._errors import Error
-from .graph import lock
+from .graph import after_unlock, lock
 
 #: Host tasks may wait for each other, so the pool grows far before it makes one of them wait.
 MAX_THREADS = 1024
@@ -82,34 +82,62 @@ class HostThreads:
                 self._blocked += change
                 self.dispatch()
 
+    @property
+    def is_starved(self) -> bool:
+        """Whether calls are waiting for a thread while every thread waits for a task."""
+        return bool(self._backlog) and self._blocked == self.running
+
+    def hurry(self, keys: Iterable[Hashable]) -> None:
+        """Make these calls urgent if they have no thread yet."""
+        for key in keys:
+            if call := self._backlog.pop(key, None):
+                self._urgent[key] = call
+        self.dispatch()
+
     def dispatch(self) -> None:
         """Give threads to the calls that are waiting, as far as there are any."""
-        while calls := self._urgent or self._backlog:
-            is_stuck = self._blocked == self.running if self._urgent else not self.running
-            limit = MAX_THREADS + (_URGENT_THREADS if self._urgent else 0)
-            if self.running >= limit and not is_stuck:
+        while calls := self._due():
+            if not self._idle:
+                after_unlock(self._start_threads)
                 return
-            key, call = calls.popitem(last=False)
-            try:
-                self._hand_over(call)
-            except (RuntimeError, MemoryError) as error:
-                if not is_stuck:  # a running call will end, and its thread can take this one
-                    calls[key] = call
-                    calls.move_to_end(key, last=False)
-                    return
-                call.refuse(no_thread(error))
-
-    def _hand_over(self, call: _Call) -> None:
-        if self._idle:
             thread = self._idle.popitem()[0]
-            thread.call = call
+            thread.call = self._take(calls)[1]
             thread.has_call.release()
-        else:
-            arguments = (_Thread(call),)
-            threading.Thread(None, self._serve, "asyncaccel-host", arguments, daemon=True).start()
+
+    def _due(self) -> OrderedDict[Hashable, _Call] | None:
+        """The calls whose first is to get a thread now, if one is."""
+        limit = MAX_THREADS + (_URGENT_THREADS if self._urgent else 0)
+        return (self._urgent or self._backlog) if self.running < limit or self._is_stuck() else None
+
+    def _is_stuck(self) -> bool:
+        return self._blocked == self.running if self._urgent else not self.running
+
+    def _take(self, calls: OrderedDict[Hashable, _Call]) -> tuple[Hashable, _Call]:
         self.running += 1
         if self.running == 1:
             _native.notify()  # a busy event loop must now leave the GIL to us at times
+        return calls.popitem(last=False)
+
+    def _start_threads(self) -> None:
+        # Not under the lock: `start` waits for the new thread, on which the cycle collector may
+        # first run a destructor that needs the lock.
+        while True:
+            with lock:
+                if not (calls := self._due()):
+                    return
+                key, call = self._take(calls)
+            thread = threading.Thread(None, self._serve, "asyncaccel-host", (_Thread(call),))
+            thread.daemon = True
+            try:
+                thread.start()
+            except (RuntimeError, MemoryError) as error:
+                with lock:
+                    self.running -= 1
+                    calls[key] = call
+                    calls.move_to_end(key, last=False)
+                    if not self._is_stuck():  # a running call will end, and its thread takes this
+                        return
+                    calls.pop(key).refuse(no_thread(error))
 
     def _serve(self, thread: _Thread) -> None:
         self._ids.add(threading.get_ident())

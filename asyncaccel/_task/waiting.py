@@ -21,6 +21,8 @@ _LONGEST_SLEEP = 0.05
 
 #: The threads that are inside `block_on`, and the task that each waits for.
 blocked: dict[int, Task[Any]] = {}
+#: The count of submissions when a signal ended the latest wait, if one did.
+interrupted_at: int | None = None
 
 
 class WouldDeadlock(Error):
@@ -38,6 +40,7 @@ def rest(notifications: int, longest: float) -> None:
 
 def block_on(task: Task[Any], timeout: float | None = None) -> None:
     """Make progress on this thread until the task is resolved."""
+    global interrupted_at
     facts = graph.info(task)
     if facts.is_resolved:
         return
@@ -53,7 +56,9 @@ def block_on(task: Task[Any], timeout: float | None = None) -> None:
     wake = partial(_native.notify)  # each waiter needs an object of its own
     if not graph.add_waiter(task, wake):
         return
-    gives_up = False
+    gives_up, is_main = False, threading.current_thread() is threading.main_thread()
+    if is_main:
+        interrupted_at = None
     try:
         blocked[threading.get_ident()] = task
         host_threads.note_blocked(+1)
@@ -64,10 +69,17 @@ def block_on(task: Task[Any], timeout: float | None = None) -> None:
                 return
             if gives_up := callers.must_give_up(task):
                 raise callers.given_up(task)
+            if host_threads.is_starved and host_threads.is_current():
+                with graph.lock:
+                    host_threads.hurry(graph.ancestors(task))
             left = _LONGEST_SLEEP if timeout is None else began + timeout - monotonic()
             if left <= 0:
                 raise TimeoutError(f"{graph.describe(task)} has not ended after {timeout} s")
             rest(notifications, min(left, _LONGEST_SLEEP))
+    except (KeyboardInterrupt, SystemExit):
+        if is_main:
+            interrupted_at = graph.submissions()
+        raise
     finally:
         host_threads.note_blocked(-1)
         blocked.pop(threading.get_ident(), None)

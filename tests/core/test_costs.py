@@ -114,6 +114,7 @@ def test_a_task_that_will_never_run_lets_go_of_its_arrays_at_once(device, kind, 
         task = queue.launch(add, 4, x, 1.0, keep=kept, after=failing)
         del x, kept
         task.cancel() if how == "cancel" else how == "skipped" or queue.cancel()
+        eventually(task.done)
         with pytest.raises((aa.TaskCancelled, aa.DependencyError)):
             task.wait()
         eventually(lambda: not any(each() is not None for each in alive))

@@ -79,8 +79,9 @@ def test_one_that_blocks_inside_a_submission_raises_instead_of_hanging(queue):
             except aa.Error as error:
                 refusals.append(str(error))
 
-    with in_every_collection(close_a_queue):
-        task = queue.host_task(int)
+    earlier = queue.host_task(int)
+    with in_every_collection(close_a_queue), aa.profile():  # which allocates under the lock
+        task = queue.host_task(int, after=earlier)
     assert task.wait() == 0
     assert "destructor" in refusals[0]
 
@@ -125,3 +126,22 @@ def test_one_at_exit_does_not_wait_for_a_daemon_thread_that_is_gone():
         atexit.register(lambda: (process._stop(), exiting.release(), has_lock.wait()))
     """
     assert run_script(program, timeout=30) == "refused"
+
+
+def test_one_on_a_thread_that_is_starting_may_use_the_graph():
+    program = """
+        import gc
+        queue, go, threads = aa.Queue(), threading.Event(), set()
+
+        def destructor(phase, info):
+            threads.add(threading.get_ident())
+            queue.idle
+
+        gc.callbacks.append(destructor)
+        gc.set_threshold(1, 10**9, 10**9)
+        tasks = [queue.host_task(go.wait, detached=True) for _ in range(20)]
+        gc.callbacks.clear()
+        go.set()
+        print(all(aa.all_of(tasks).wait()), len(threads) > 1)
+    """
+    assert run_script(program, timeout=30) == "True True\n"

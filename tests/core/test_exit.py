@@ -128,3 +128,70 @@ def test_ctrl_c_stops_the_wait_in_two_steps_even_inside_a_library_in_cpp():
         queue.host_task(print, "withdrawn")
     """
     assert outcome(program)[:2] == (-signal.SIGINT, "")
+
+
+def test_nor_does_one_whose_host_tasks_overlap():
+    program = """
+        queue, started = aa.Queue(), threading.Event()
+
+        def relay():
+            previous = threading.Event()
+            try:
+                while True:  # each ends only when the next runs
+                    own = threading.Event()
+                    step = lambda before=previous, own=own: (before.set(), own.wait())
+                    queue.host_task(step, detached=True)
+                    previous.wait()
+                    previous = own
+                    started.set()
+            except aa.Error:
+                previous.set()
+
+        threading.Thread(target=relay, daemon=True).start()
+        started.wait()
+    """
+    assert run_script(program, timeout=30) == ""
+
+
+def test_sys_exit_in_answer_to_a_signal_withdraws_the_backlog():
+    program = """
+        import signal
+        from asyncaccel._task import waiting
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        queue, later = aa.Queue(), []
+
+        def running():
+            eventually(lambda: waiting.blocked)
+            os.kill(os.getpid(), signal.SIGTERM)
+            eventually(later[0].cancelled)
+
+        queue.host_task(running)
+        later.append(queue.host_task(print, "withdrawn"))
+        later[0].wait()
+    """
+    assert outcome(program) == (143, "", "")
+
+
+def test_a_forked_process_logs_the_failure_that_nobody_saw():
+    program = """
+        import multiprocessing, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        queues = []
+        work = lambda: (queues.append(aa.Queue()), queues[0].host_task(boom))
+        multiprocessing.get_context("fork").Process(target=work).start()
+    """
+    assert outcome(program)[2].count("Boom: on purpose") == 1
+
+
+def test_a_coroutine_that_its_loop_left_unfinished_is_named():
+    program = """
+        import asyncio
+
+        async def main():
+            aa.Queue().host_task(asyncio.Event().wait, name="save")
+            await asyncio.sleep(0)
+
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(main())
+    """
+    assert outcome(program)[2].startswith("the program ends without task 'save'")

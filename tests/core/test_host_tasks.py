@@ -13,6 +13,7 @@ from support import eventually, run_script
 
 import asyncaccel as aa
 from asyncaccel._task import threads
+from asyncaccel.testing import held
 
 variable = contextvars.ContextVar("variable", default=None)
 
@@ -185,3 +186,22 @@ def test_the_threads_of_a_burst_retire_under_a_light_load(monkeypatch):
         aa.all_of([scheduler.host_task(barrier.wait) for _ in range(30)]).wait()
         assert count() >= 30
         eventually(lambda: scheduler.host_task(count).wait() < 5)
+
+
+def test_one_that_all_running_ones_wait_for_gets_a_thread(monkeypatch):
+    monkeypatch.setattr(threads, "MAX_THREADS", 4)
+    with aa.Queue("cpu") as queue, aa.Queue("cpu") as consumers:
+        with held(queue):
+            data = queue.host_task(int, 42)
+            tasks = [consumers.host_task(data.wait, 20, detached=True) for _ in range(8)]
+        assert aa.all_of(tasks).wait() == [42] * 8
+
+
+def test_an_exception_whose_notes_are_no_list_still_ends_its_task(queue):
+    def fail():
+        error = ValueError("on purpose")
+        error.__notes__ = ("fixed",)
+        raise error
+
+    with pytest.raises(ValueError, match="on purpose"):
+        queue.host_task(fail).wait(20)

@@ -6,9 +6,10 @@ from contextlib import suppress
 
 import anyio
 import pytest
-from support import Boom, boom, eventually, run_script, turns
+from support import Boom, add, boom, eventually, run_script, turns
 
 import asyncaccel as aa
+from asyncaccel._task import waiting
 
 
 class Running:
@@ -132,3 +133,37 @@ async def test_a_coroutine_that_has_yet_to_take_its_first_step_is_cancelled_too(
             task = queue.host_task(asyncio.Event().wait)
             boom()
     assert task.cancelled()
+
+
+async def test_an_async_generator_that_is_closed_leaves_the_loop_running(device):
+    loop, started, log = asyncio.get_running_loop(), asyncio.Event(), []
+    is_closing = threading.Event()
+
+    def needs_the_loop():
+        loop.call_soon_threadsafe(started.set)
+        is_closing.wait()
+        log.append(asyncio.run_coroutine_threadsafe(asyncio.sleep(0, "ran"), loop).result(20))
+
+    async def stream():
+        async with aa.Queue(device) as queue:
+            queue.host_task(needs_the_loop)
+            await started.wait()
+            yield
+
+    await anext(items := stream())
+    loop.call_soon(is_closing.set)
+    await items.aclose()
+    assert log == ["ran"]
+
+
+async def test_a_plain_block_waits_for_work_that_is_held_by_another_queue(queue):
+    x, go = queue.zeros(1), threading.Event()
+    gate = queue.host_task(go.wait)
+    inner = aa.Queue(queue.device)
+    launch = inner.launch(add, 1, x, 1.0, after=gate)
+    inner.host_task(asyncio.sleep, 0)
+    threading.Thread(target=lambda: (eventually(lambda: waiting.blocked), go.set())).start()
+    with pytest.raises(aa.Error, match="would never end"), inner:
+        pass
+    assert launch.done()
+    await inner.drain()

@@ -1,3 +1,4 @@
+import gc
 import threading
 import weakref
 
@@ -23,6 +24,26 @@ async def test_arguments_live_until_the_task_ends_and_no_longer(queue, gate):
         assert all(ref() is not None for ref in alive)
     await tasks[-1]
     assert all(ref() is None for ref in alive)
+
+
+def test_arguments_are_gone_for_whoever_finds_the_task_done(queue):
+    argument, is_resolved, was_looked_at = Thing(), threading.Event(), threading.Event()
+    alive = weakref.ref(argument)
+
+    class Slow:
+        def __del__(self):  # holds up the thread that is letting go
+            is_resolved.set()
+            was_looked_at.wait()
+
+    with held(queue):
+        task = queue.host_task(id, argument, keep=Slow())
+        del argument
+    is_resolved.wait()
+    try:
+        assert task.done()
+        assert alive() is None
+    finally:
+        was_looked_at.set()
 
 
 async def test_kept_objects_outlive_the_list_that_they_came_in(queue):
@@ -90,3 +111,41 @@ def test_the_work_of_a_dropped_queue_still_runs(device):
         queue.host_task(ran.set)
         del queue
     assert ran.wait(60)
+
+
+def test_a_detached_task_does_not_keep_the_queues_last_result(queue):
+    go = threading.Event()
+    queue.host_task(go.wait, detached=True)
+    try:
+        alive = weakref.ref(queue.host_task(Thing).wait())
+        eventually(lambda: alive() is None)
+        assert not queue.idle
+    finally:
+        go.set()
+
+
+def test_an_array_that_stores_its_own_recording_is_collected(queue):
+    class Field(np.ndarray):
+        pass
+
+    field = queue.device.mapped(4).view(Field)
+    with queue.record() as field.step:
+        queue.launch(add, 4, field, 1.0)
+    queue.replay(field.step).wait()
+    alive = weakref.ref(field)
+    del field
+    eventually(lambda: (gc.collect(), alive() is None)[1])
+
+
+def test_an_extent_does_not_keep_the_kernels_that_ran_over_it(queue):
+    cells, x = aa.Indices([0, 2]), queue.zeros(3)
+
+    @aa.kernel
+    def mark(i, x):
+        x[i] = 1
+
+    for _ in range(2):
+        queue.launch(mark, cells, x).wait()
+    alive = weakref.ref(mark)
+    del mark
+    eventually(lambda: (gc.collect(), alive() is None)[1])

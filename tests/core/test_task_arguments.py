@@ -8,6 +8,7 @@ import pytest
 from support import Boom, add, boom, shift_in
 
 import asyncaccel as aa
+from asyncaccel._task import graph
 from asyncaccel.testing import held
 
 Pair = namedtuple("Pair", "left right")
@@ -109,3 +110,21 @@ def test_a_recording_and_to_device_refuse_one_with_the_way_out(queue):
 @pytest.mark.ranks(2)
 async def test_a_reduction_across_ranks_takes_one(comm, queue):
     assert await queue.launch_reduce(element, 2, made(queue, 1, comm.rank), comm=comm) == 3
+
+
+@pytest.mark.ranks(2)
+async def test_but_not_for_its_out(comm, queue):
+    with pytest.raises(TypeError, match="out= cannot be a Task"):
+        queue.launch_reduce(element, 1, queue.zeros(1), out=made(queue, 0), comm=comm)
+
+
+async def test_a_new_array_beside_one_is_filled_first_even_without_inference(device):
+    async with aa.Scheduler(device, infer=False) as scheduler:
+        source = made(scheduler, 7)
+        await source
+        with graph.lock:  # so that the fill is still there to be followed
+            y = scheduler.full(1 << 20, 1.5)
+            copy = scheduler.memcpy(y[-1:], source)
+            assert "fill" in [graph.info(t).operation.label for t in graph.info(copy).ordered_after]
+        await scheduler.marker()
+        assert (await scheduler.to_host(y[-2:])).tolist() == [1.5, 7]

@@ -213,3 +213,16 @@ def test_an_array_that_only_lends_its_shape_is_not_kept(gpu):
     assert gpu.empty_like(lender).shape == (3,)
     del lender
     assert alive() is None
+
+
+async def test_an_array_beside_a_task_follows_the_stream_that_it_named_at_the_call(gpu):
+    async with aa.Queue(gpu.device) as producer:
+        x, y = producer.zeros(1), gpu.call(cupy.zeros, 1)
+        await aa.all_of([producer.marker(), y])
+        with busy(producer):
+            producer.fill(x, 7)
+            foreign = Interface(x, stream=producer.native.ptr)
+            gpu.memcpy(y, foreign)
+            foreign.__cuda_array_interface__["stream"] = None
+            assert not gpu.marker().done()
+        assert (await gpu.to_host(y))[0] == 7

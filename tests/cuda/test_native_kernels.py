@@ -6,6 +6,7 @@ from numba import cuda
 
 import asyncaccel as aa
 from asyncaccel._backend.cuda import native_kernels
+from asyncaccel.testing import held
 
 SOURCE = """
 #include <cupy/complex.cuh>
@@ -265,3 +266,21 @@ def test_shared_bytes_that_the_driver_would_misread_are_refused(gpu, shared_byte
     gpu.launch(kernel, 1).wait()
     with pytest.raises(ValueError, match="shared_bytes"):
         gpu.launch(kernel, 1, shared_bytes=shared_bytes)
+
+
+async def test_an_extent_is_any_one_int_and_nothing_else_however_warm_the_kernel(gpu):
+    counter = gpu.zeros(1, np.int32)
+    for extent in (2, 2, np.array(3)):
+        await gpu.launch(count, extent, counter, block=np.array(1))
+        await gpu.launch(count, 1, counter, block=1)
+        with pytest.raises(TypeError, match="not extent None"):
+            gpu.launch(count, None, counter, block=1)
+    assert (await gpu.to_host(counter))[0] == 10
+
+
+async def test_a_huge_int_fits_a_double_and_a_record_is_read_at_the_call(gpu):
+    out, pairs = gpu.zeros(6), np.array([(3, 0.5)], "i4,f4")
+    with held(gpu):
+        gpu.launch(mixed, 1, True, 10**20, 0, 0, pairs[0], None, gpu.call(lambda: out), block=1)
+        pairs[0] = 9, 9
+    assert (await gpu.to_host(out)).tolist() == [1, 1e20, 0, 0, 3.5, 1]

@@ -168,7 +168,7 @@ def _lower_numba(launch: _Launch, config: LaunchConfig) -> Template:
     def build() -> Template:
         return launch.template(prepared.get(), size, [(1, 0, size)], launch.all_written)
 
-    return template_after([prepared], build, launch.label, launch.all_written)
+    return template_after([prepared], build, launch.label, launch.all_written, is_reusable=False)
 
 
 class _NoStream(Exception):

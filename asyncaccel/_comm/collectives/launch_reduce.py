@@ -37,6 +37,7 @@ class ReduceAcross(Collective):
         self._local, self._ops, self._out = local, listed(op), out
         self._target: Array = None if out is None else _checked_target(backend, op, out)
         self.on_device, self.has_unknown_accesses = local.on_device, local.has_unknown_accesses
+        self.follows_all = local.follows_all
         self.replayable = out is not None
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
