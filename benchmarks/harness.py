@@ -3,7 +3,11 @@
 import inspect
 import statistics
 import time
+import timeit
 from dataclasses import dataclass, replace
+from functools import partial
+
+import numba
 
 #: Lets the previous contender's threads stop spinning.
 SETTLE_SECONDS = 0.03
@@ -90,3 +94,18 @@ async def race(settings, contenders, per=1, between=None):
 def check(condition, what):
     if not condition:
         raise AssertionError(f"wrong result in the benchmark: {what}")
+
+
+def fastest_build(function, args, **options):
+    """A sparse product for Numba, with or without leave to reorder a row's terms.
+
+    Reordering vectorises them with gathers, which gains on some processors and loses on others.
+    """
+    builds = [
+        numba.njit(function, fastmath=flags, **options)
+        for flags in ({"contract"}, {"contract", "reassoc"})
+    ]
+    best = dict.fromkeys(builds, float("inf"))
+    for build in builds * 6:
+        best[build] = min(best[build], timeit.timeit(partial(build, *args), number=1))
+    return min(best, key=best.get)

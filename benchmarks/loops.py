@@ -15,7 +15,7 @@ import scipy.sparse
 
 import asyncaccel as aa
 
-from .harness import check, race
+from .harness import check, fastest_build, race
 from .overhead import axpy
 
 C = "C with OpenMP"
@@ -72,8 +72,6 @@ def prange_stencil(u, v):
             v[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
 
 
-# Reordering a row's few terms vectorises them with gathers, which takes up to twice as long.
-@numba.njit(parallel=True, fastmath={"contract"}, cache=True)
 def prange_spmv(starts, columns, values, x, y):
     for i in numba.prange(len(y)):
         total = 0.0
@@ -109,7 +107,8 @@ def loops(queue, n):
     bands = {"offsets": [-side, -1, 0, 1, side], "shape": (n, n), "format": "csr"}
     a = scipy.sparse.diags_array([-1.0, -1.0, 4.0, -1.0, -1.0], **bands)
     csr = (a.indptr, a.indices, a.data, x, z)
-    yield Loop("spmv", lambda: queue.launch(spmv, n, *csr), prange_spmv, n, csr, a @ x)
+    peer = fastest_build(prange_spmv, csr, parallel=True)
+    yield Loop("spmv", lambda: queue.launch(spmv, n, *csr), peer, n, csr, a @ x)
 
 
 def compile_peers():

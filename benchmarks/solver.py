@@ -12,7 +12,7 @@ from scipy.sparse.linalg import cg as scipy_cg
 
 import asyncaccel as aa
 
-from .harness import Timings, check, race
+from .harness import Timings, check, fastest_build, race
 from .messages import world
 from .ranks import on_ranks
 
@@ -29,8 +29,6 @@ ITERATIONS = 30
 loop = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
-# Reordering a row's few terms vectorises them with gathers, which takes up to twice as long.
-@numba.njit(fastmath={"contract"}, error_model="numpy")
 def multiply(starts, columns, values, p, ap):
     p_ap = 0.0
     for i in range(len(ap)):
@@ -60,7 +58,7 @@ def advance(alpha, beta, z, p, x):
         p[i] = z[i] + beta * p[i]
 
 
-def blocking_cg(mpi, solver, b, needed_by_peer):
+def blocking_cg(mpi, product, solver, b, needed_by_peer):
     n, peer = len(b), 1 - mpi.rank
     x, ap, z, r, p = np.zeros(n), np.zeros(n), np.zeros(n), b.copy(), np.zeros(len(solver.p))
     sums, p_ap = np.empty(2), np.empty(1)
@@ -69,7 +67,7 @@ def blocking_cg(mpi, solver, b, needed_by_peer):
     began = time.perf_counter()
     for _ in range(ITERATIONS):
         mpi.Sendrecv(p[needed_by_peer], peer, recvbuf=p[n:], source=peer)
-        mpi.Allreduce(np.array([multiply(*solver.a, p, ap)]), p_ap)
+        mpi.Allreduce(np.array([product(*solver.a, p, ap)]), p_ap)
         alpha, old_rz = sums[0] / p_ap[0], sums[0]
         mpi.Allreduce(np.array(descend(alpha, solver.diagonal, ap, r, z)), sums)
         advance(alpha, sums[0] / old_rz, z, p, x)
@@ -88,6 +86,9 @@ async def on_two_ranks(comm, settings):
     queue = aa.Queue("cpu")
     halo = await aa.Halo.from_ghosts(comm, rows.n, rows.ghost_ids)
     solver = ConjugateGradients(comm, queue, halo, rows)
+    await queue.marker()
+    sample = (*solver.a, np.ones(len(solver.p)), np.empty(rows.n))
+    product = fastest_build(multiply, sample, error_model="numpy")
 
     async def ours():
         solver.start(b)
@@ -101,7 +102,7 @@ async def on_two_ranks(comm, settings):
         return seconds
 
     def blocking():
-        seconds, x = blocking_cg(mpi, solver, b, needed_by_peer)
+        seconds, x = blocking_cg(mpi, product, solver, b, needed_by_peer)
         check(np.allclose(x, expected), "blocking CG")
         return seconds
 

@@ -20,7 +20,6 @@ from .harness import Row, check
 CORES = len(os.sched_getaffinity(0))
 #: At least four columns, since with two most patterns are the same graph.
 WIDTH = max(4, CORES)
-LANES = 64
 DASK = "Dask, threaded"
 
 #: The points of the step before that task (t, p) reads, if they exist.
@@ -42,13 +41,11 @@ def task_graph(pattern, steps):
     ]
 
 
-def compute(values, iterations):
-    for lane in range(LANES):
-        values[lane] = 1.2345
+def compute(value, iterations):
+    """One chain of dependent steps: Numba would vectorise several less well for Dask."""
     for _ in range(iterations):
-        for lane in range(LANES):
-            values[lane] = values[lane] * -0.5 + 1.0
-    return values[0] + values[LANES - 1]
+        value = value * -0.5 + 1.0
+    return value
 
 
 our_compute, their_compute = aa.function(compute), numba.njit(compute, fastmath={"contract"})
@@ -61,7 +58,7 @@ def our_task(i, t, iterations, out, inputs):
     for cell in inputs:
         wrong += cell[1] + (cell[0] != t - 1)
     out[0], out[1] = t, wrong
-    out[2] = our_compute(aa.local_array(LANES, np.float64), iterations)
+    out[2] = our_compute(wrong, iterations)
 
 
 @numba.njit(nogil=True, fastmath={"contract"})
@@ -69,7 +66,7 @@ def their_task(t, iterations, *inputs):
     wrong = 0.0
     for cell in inputs:
         wrong += cell[1] + (cell[0] != t - 1)
-    return float(t), wrong, their_compute(np.empty(LANES), iterations)
+    return float(t), wrong, their_compute(wrong, iterations)
 
 
 def on_scheduler(graph, iterations, replayed):
