@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 
 import pytest
 from support import run_script, script
@@ -31,6 +32,7 @@ def test_a_normal_exit_finishes_it_before_the_programs_own_exit_handlers(device,
     assert run_script(program, device) == "16.0\nhandler\n"
 
 
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="starts no thread at exit")
 def test_so_is_what_host_tasks_and_exit_handlers_submit_meanwhile(device):
     program = f"""
         import atexit
