@@ -49,6 +49,8 @@ include "binder.pxi"
 include "executor.pxi"
 include "cpu.pxi"
 include "cuda.pxi"
+include "cuda_context.pxi"
+include "cuda_stream.pxi"
 include "submit.pxi"
 
 

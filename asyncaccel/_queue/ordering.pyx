@@ -73,7 +73,7 @@ cdef class ByConflict(Order):
 
     cpdef tuple earlier(self, operation, dict footprint):
         cdef dict found
-        if operation.follows_all or (self.infer and operation.has_unknown_accesses):
+        if operation.follows_all:
             found = dict.fromkeys(reversed(self.unmarked))
         else:
             found = self.conflicts.earlier(footprint)
@@ -87,7 +87,7 @@ cdef class ByConflict(Order):
 
     cpdef add(self, item, operation, dict footprint, bint essential):
         cdef bint may_touch_anything = self.infer and operation.has_unknown_accesses
-        if may_touch_anything or operation.follows_all:
+        if operation.follows_all:
             self.unmarked.clear()
         if may_touch_anything or operation.precedes_all:
             self.fence = item
