@@ -139,10 +139,12 @@ async def test_work_submitted_by_a_host_task_follows_that_task(queue, other, x):
     async def on_the_loop(x):
         await other.launch(shift_in, 8, x, 3)
 
-    queue.launch(shift_in, 8, x, 1)
-    queue.host_task(lambda x: other.launch(shift_in, 8, x, 2).wait(), x)
-    queue.host_task(on_the_loop, x)
-    assert (await queue.to_host(x))[0] == 123
+    with held(queue):  # or a nested launch may be pending when the queue's next task is checked
+        queue.launch(shift_in, 8, x, 1)
+        queue.host_task(lambda x: other.launch(shift_in, 8, x, 2).wait(), x)
+        queue.host_task(on_the_loop, x)
+        download = queue.to_host(x)
+    assert (await download)[0] == 123
 
 
 def test_a_new_array_at_a_freed_address_is_no_race(queue, other, x):
