@@ -62,12 +62,14 @@ sanitize-%:
 
 # The core's tests, on a copy of the package whose compiled modules check their use of memory.
 # Python does not free all at exit, and the C++ library must come early for exceptions to work.
+# No test may fork here: if another thread is in the sanitizer's allocator just then, its lock stays
+# held in the child, which hangs at its next allocation.
 sanitize-python: setup
 	CFLAGS="-fsanitize=address -fno-omit-frame-pointer -DCYTHON_USE_FREELISTS=0" \
 		$(BIN)/python setup.py --quiet build --force --build-base build/asan --build-lib build/asan/lib
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc PYTHONSAFEPATH=1 \
-		PYTHONPATH=$(CURDIR)/build/asan/lib $(WRAPPER) setarch -R $(BIN)/python -m pytest -n 2 \
+		PYTHONPATH=$(CURDIR)/build/asan/lib $(WRAPPER) setarch -R $(BIN)/python -m pytest -n 2 -k 'not fork' \
 		tests/core tests/memory tests/replay/test_replaying.py tests/replay/test_stopping.py \
 		tests/scheduler/test_scheduler.py tests/cuda/test_native_kernels.py $(ARGS)
 
