@@ -4,10 +4,11 @@
     async def test_every_rank_gets_the_sum(comm, queue):
         assert await comm.allreduce(1) == comm.size
 
-A layout is "processes x threads". Each body gets an `aa.run` of its own. Layouts with several
-processes keep one `mpiexec` job for the whole session, because starting one takes seconds, and send
-it the bodies one by one; a failure aborts that job, and the next test starts another. Further
-arguments, from `parametrize` or fixtures, are pickled. The bodies must be at module level.
+A layout is "processes x threads", and `PLAIN` is one whose Comm has no checks. Each body gets an
+`aa.run` of its own. Layouts with several processes keep one `mpiexec` job for the whole session,
+because starting one takes seconds, and send it the bodies one by one; a failure aborts that job,
+and the next test starts another. Further arguments, from `parametrize` or fixtures, are pickled.
+The bodies must be at module level.
 """
 
 import asyncio
@@ -30,7 +31,9 @@ import pytest
 
 import asyncaccel as aa
 
-LAYOUTS = ("1x1", "1x4", "2x1", "3x1", "2x3")
+CHECKED = ("1x1", "1x4", "2x1", "3x1", "2x3")
+PLAIN = "2x1-plain"
+LAYOUTS = (*CHECKED, PLAIN)
 BODY_SECONDS = 80
 
 
@@ -40,8 +43,8 @@ def on_layouts(body=None, *, only=LAYOUTS, backends=None, env=None):
         return lambda body: on_layouts(body, only=only, backends=backends, env=env)
 
     def test(layout, device, **arguments):
-        processes, threads = map(int, layout.split("x"))
-        order = (threads, device, env or {}, arguments)
+        processes, threads = map(int, layout.removesuffix("-plain").split("x"))
+        order = (threads, layout == PLAIN, device, env or {}, arguments)
         if processes == 1:
             _run_body(body, *order)
         else:
@@ -68,10 +71,10 @@ def _backends():
     return sorted({device.kind for device in aa.devices()})
 
 
-def _run_body(body, threads, device, env, arguments):
+def _run_body(body, threads, is_plain, device, env, arguments):
     async def main(comm):
         async with asyncio.timeout(BODY_SECONDS), aa.Queue(device) as queue:
-            await body(comm, queue, **arguments)
+            await body(await comm.dup(check=False) if is_plain else comm, queue, **arguments)
 
     with mock.patch.dict(os.environ, {"ASYNCACCEL_DEVICE": device, **env}):
         aa.run(main, ranks_per_process=threads)

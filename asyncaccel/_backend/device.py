@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .._array import Array, ArrayRef
-from .._kernel import Kernel
+from .._kernel import Kernel, Op
 from .._kernel.extents import Irregular
 from .._native import Binder, LaunchConfig, Template, Work, checked_dtype
 from .._task import Executor, Operation, Task
@@ -77,6 +77,8 @@ class Backend(Binder, ABC):
     is_host: ClassVar[bool]
     xp: ModuleType
     index: int | None
+    #: What a thread must make current to use the device's memory, if anything.
+    context: Any = None
 
     def __init__(self) -> None:
         super().__init__(Kernel, Irregular, self.is_host)
@@ -167,6 +169,10 @@ class Backend(Binder, ABC):
         A template for two C-contiguous arrays that do not overlap must serve any count. `fresh`
         and `result` are only for an operation in Python, which is never cached.
         """
+
+    @abstractmethod
+    def lower_accumulate(self, dst: ArrayRef, src: ArrayRef, rows: int, op: Op) -> Template:
+        """Like a copy of listed rows that combines them into `dst`. See `numbers.codes_for`."""
 
     @abstractmethod
     def lower_fill(self, dst: ArrayRef, item: NDArray[Any], period: int) -> Template | Operation:

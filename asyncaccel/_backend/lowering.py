@@ -15,6 +15,7 @@ from .._kernel import Kernel
 from .._kernel.access import Access
 from .._kernel.cuda_abi import MAX_BLOCK
 from .._kernel.extents import LIMIT, Irregular
+from .._kernel.ops import StandardOp
 from .._kernel.signature import READ_ONLY, Array, unsupported_dtype
 from .._kernel.spec import KernelSpec, Ops, ReductionLayout, listed
 from .._native import LaunchConfig, Template
@@ -23,6 +24,7 @@ from .checks import checked_int
 
 #: The word of a reduction without `out` that gets the address of its totals.
 TOTALS_WORD = 1
+_MAX_CUSTOM_OPS = 32
 
 
 class Code(Protocol):
@@ -94,6 +96,7 @@ class KernelLowering(Generic[C]):
         variant = kernel.variants.get(key)
         if variant is None or variant.error is not None:  # The user may have mended a global.
             spec = KernelSpec(kernel.py_func, config.signature, config.ops)
+            _forget_old_ops(kernel)
             variant = kernel.variants[key] = _Variant(load, spec, config.hidden_params)
         self._variant: _Variant[C] = variant
 
@@ -135,6 +138,20 @@ class KernelLowering(Generic[C]):
             dtype = reduction.dtypes[0]
             return Totals(reduction.record.itemsize // dtype.itemsize, dtype, itemgetter(0))
         return Totals(1, reduction.record, reduction.values)
+
+
+def _forget_old_ops(kernel: Kernel) -> None:
+    """An `Op` of a closure may never come again, and its code must not pile up."""
+    custom = [key for key in list(kernel.variants) if _has_custom_op(key)]
+    if len(custom) >= _MAX_CUSTOM_OPS:
+        for key in custom:
+            kernel.variants.pop(key, None)
+        kernel.templates.clear()
+
+
+def _has_custom_op(key: Any) -> bool:
+    ops = key[-1]
+    return ops is not None and not all(isinstance(op, StandardOp) for op in listed(ops))
 
 
 def template_after(

@@ -1,39 +1,24 @@
-"""Private channels, for operations that are made of messages, such as a halo's.
-
-Such an operation is a `Communication`: it takes its tickets as it is submitted, which fixes
-their order, and begins them once its inputs are ready. A transfer holds its buffer until MPI has
-let go, even if the task was abandoned, so reuse a buffer only after the transfer's `outcome`.
-"""
+"""Private channels, for operations that are made of messages, such as a halo's."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from .._task import Task
 from .endpoint import Endpoint
-from .transport.posting_order import Route
-from .transport.transfer import Transfer
+from .engines.base import Engine, Message
+from .ticket import Contents
 
 
 class Channel:
     """Messages that match no other traffic, in submission order for each pair of ranks.
 
-    The collective `OpenChannel` gives one. It is only a tag on one private MPI communicator that
-    all channels of the Comm share, so there is nothing to close.
+    The collective `OpenChannel` gives one. It is only a tag on the Comm's side communicator, so
+    there is nothing to close.
     """
 
-    def __init__(self, endpoint: Endpoint, route: Route, tag: int) -> None:
-        self.endpoint = endpoint
-        self.takes_device = route.transport.takes_device
-        self._route, self._tag = route, tag
+    def __init__(self, endpoint: Endpoint, engine: Engine, tag: int) -> None:
+        self.endpoint, self.engine, self._tag = endpoint, engine, tag
 
-    def send(self, task: Task[Any], dest: int) -> Transfer:
-        """The ticket of `task` for the next message to `dest`, which may be this rank."""
-        return Transfer(self._route.sends, task, dest, self._tag)
-
-    def receive(self, task: Task[Any], source: int) -> Transfer:
-        """The ticket of `task` for the next message from `source`. Its outcome is a `Status`."""
-        transfer = Transfer(self._route.receives, task, source, self._tag)
-        # A channel has one tag, so if this receive were left out, the next would get its message.
-        transfer.peer_depends_on_it = True
-        return transfer
+    def message(self, is_send: bool, peer: int, contents: Contents) -> Message:
+        """The next one to or from `peer`, which may be this rank."""
+        member = self.endpoint.member
+        order = member.channel_sends if is_send else member.channel_receives
+        return Message(self.engine, self.endpoint, order, is_send, peer, self._tag, contents)

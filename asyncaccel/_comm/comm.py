@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from contextlib import suppress
+from functools import cache
 from types import TracebackType
 from typing import Any, NoReturn, Self, Unpack
 
@@ -11,27 +12,29 @@ from .._backend import Device
 from .._backend.placement import placement
 from .._errors import Error
 from .._kernel import Op
+from .._native import mpi_lock
 from .._task import Operation, Task, graph
 from .._task.loops import attach_running_loop
 from . import library
 from .collectives.launch_reduce import ReduceAcross
 from .collectives.local_ranks import LocalRanks
 from .collectives.methods import Collectives
-from .collectives.mpi_collectives import MpiCollectives
 from .collectives.splitting import Duplicate, Split
 from .endpoint import Endpoint, RankState
+from .leaving import watcher
 from .options import Options
+from .ownership import this_coroutine
 from .point_to_point import PointToPoint
+from .processes import Processes
 from .rank_map import RankMap
-from .shortcut import Shortcut
 
 
 class Comm(PointToPoint, Collectives):
     """One rank's handle on a group of ranks. `asyncaccel.run` gives each rank one.
 
     Every operation returns a Task at once, and takes `queue=`, `detached=`, `after=`, `name=`,
-    `timed=` and `keep=`. Collectives match by the order of their submission alone, so **concurrent
-    coroutines each need their own** `dup()`.
+    `timed=` and `keep=`. Collectives match by the order of their submission alone, so concurrent
+    coroutines each need their own `dup()`; a second one that calls raises `CommError`.
 
     Args:
         mpi_comm: An mpi4py communicator of an existing application, by default the world. Wrapping
@@ -40,31 +43,24 @@ class Comm(PointToPoint, Collectives):
     """
 
     def __init__(self, mpi_comm: Any = None) -> None:
-        mpi_collectives = None
-        if mpi_comm is not None or library.is_in_job() or importlib.util.find_spec("mpi4py"):
+        has_mpi = mpi_comm is not None or library.is_in_job()
+        if has_mpi or (importlib.util.find_spec("mpi4py") and not library.is_ranks_child()):
             library.mpi()  # starting MPI is slow, and needs no lock
-            with graph.lock:
-                mpi_collectives = MpiCollectives(
-                    library.checked_communicator(mpi_comm), is_ours=False
-                )
+            has_mpi = True
         with graph.lock:
-            rank_map = (
-                RankMap.regular(mpi_collectives.size, 1, mpi_collectives.here)
-                if mpi_collectives
-                else RankMap.regular(1, 1, 0)
+            local_ranks = (
+                _wrapped(mpi_comm) if has_mpi else LocalRanks(RankMap.regular(1, 1, 0), None)
             )
-            self._endpoint = Endpoint(
-                LocalRanks(rank_map, mpi_collectives),
-                rank_map.here,
-                RankState(rank_map.here, placement()),
-            )
-        self._shortcut = Shortcut.of(self._endpoint)
+            rank = local_ranks.rank_map.here
+            self._endpoint = Endpoint(local_ranks, rank, RankState(rank, placement()))
+            if (guard := self._endpoint.member.guard) is not None:
+                guard.lend_from(this_coroutine())
         attach_running_loop()
 
     @classmethod
     def _of(cls, endpoint: Endpoint) -> Self:
         comm = cls.__new__(cls)
-        comm._endpoint, comm._shortcut = endpoint, Shortcut.of(endpoint)
+        comm._endpoint = endpoint
         return comm
 
     @property
@@ -87,9 +83,12 @@ class Comm(PointToPoint, Collectives):
         """The default device of this rank: the GPU for its `node_rank`, or the CPU."""
         return self._endpoint.rank_state.device()
 
-    def dup(self, **options: Unpack[Options]) -> Task[Self]:
-        """A collective that gives a Comm of the same ranks, with traffic of its own."""
-        return self._endpoint.submit(Duplicate(self._endpoint, "dup", self._of), (), options)
+    def dup(self, *, check: bool = True, **options: Unpack[Options]) -> Task[Self]:
+        """A collective that gives a Comm of the same ranks, with traffic of its own.
+
+        Without `check`, its messages and collectives are plain MPI's, and nothing is compared.
+        """
+        return self._endpoint.submit(Duplicate(self._endpoint, self._of, bool(check)), options)
 
     def split(
         self, color: int | None, key: int = 0, **options: Unpack[Options]
@@ -99,21 +98,34 @@ class Comm(PointToPoint, Collectives):
         They are numbered by `key`, and then by their rank here.
         """
         split = Split(self._endpoint, self._of, color, key)
-        return self._endpoint.submit(split, (), options)
+        return self._endpoint.submit(split, options)
 
-    def _check_usable(self) -> None:
-        self._endpoint.check_usable()
+    def adopt(self) -> None:
+        """Let the calling coroutine submit the next collectives, and the exchanges of its halos.
+
+        It is for a program that orders its coroutines itself, and alike on every rank.
+        """
+        member = self._endpoint.member
+        for guard in filter(None, (member.guard, *member.halo_guards)):
+            guard.adopt()
+
+    def _begin_collective(self) -> None:
+        endpoint = self._endpoint
+        endpoint.check_usable()
+        if endpoint.member.guard is not None:
+            endpoint.member.guard.claim()
 
     def _reduce_across(
         self, queue: Any, local: Operation, op: Op | tuple[Op, ...], out: Any
     ) -> Operation:
-        return ReduceAcross(self._endpoint, queue._backend, local, op, out)
+        endpoint = self._endpoint
+        return endpoint.plans.bind_reduction(ReduceAcross, endpoint, queue, local, op, out)
 
     def aclose(self) -> Task[None]:
         """Refuse new operations, and free the communicator once the pending ones have ended.
 
-        The Task raises the first failure that nobody has seen. It may be repeated. MPI has only a
-        few thousand communicators, so close those from `dup` and `split`.
+        The Task raises the first failure that nobody has seen. It may be repeated. MPI may have
+        room for only a thousand Comms, so close those from `dup` and `split`, on every rank.
         """
         return self._endpoint.close()
 
@@ -162,5 +174,25 @@ class Comm(PointToPoint, Collectives):
 
     def __repr__(self) -> str:
         endpoint = self._endpoint
-        state = "broken" if endpoint.culprit else f"{len(endpoint.tickets)} pending"
+        state = "broken" if endpoint.is_broken else f"{len(endpoint.tickets)} pending"
         return f"<Comm rank {self.rank} of {self.size}: {state}>"
+
+
+def _wrapped(mpi_comm: Any) -> LocalRanks:
+    """All wrappers of a communicator keep one order. It is an attribute, and so goes with that."""
+    with mpi_lock:
+        comm = library.checked_communicator(mpi_comm)
+        local_ranks: LocalRanks | None = comm.Get_attr(_attribute_key())
+        if local_ranks is None:
+            processes = Processes(comm)
+            local_ranks = LocalRanks(RankMap.regular(processes.size, 1, processes.here), processes)
+            comm.Set_attr(_attribute_key(), local_ranks)
+    return local_ranks
+
+
+@cache
+def _attribute_key() -> int:
+    def freed(comm: Any, key: int, local_ranks: LocalRanks) -> None:
+        watcher.freed.append(local_ranks.departures)
+
+    return int(library.mpi().Comm.Create_keyval(delete_fn=freed))

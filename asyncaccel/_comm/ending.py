@@ -12,18 +12,22 @@ from typing import Any
 import numpy as np
 
 from .._errors import CommError
-from .._task import Signal, Task, graph
+from .._native import has_pending_jobs, mpi_lock
+from .._task import HostCall, Signal, Task, graph
 from .._task.failure import Report, log
 from .._task.graph import progress
 from .._task.threads import host_threads
+from .collectives.local_ranks import LocalRanks
 from .endpoint import Endpoint, RankState
+from .leaving import watcher
 from .library import mpi
-from .messages import Receive
 from .requests import wrap_request, wrapped_requests
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 _PATIENCE_SECONDS = 10.0
 _BROKEN_SECONDS = 2.0
+#: How long the asyncio tasks that `main` has left running may go on communicating.
+_STRAGGLER_SECONDS = 2.0
 
 
 class Ending:
@@ -34,8 +38,37 @@ class Ending:
         #: A communicator of the job's processes for our own use; None if there is only this one.
         self._comm = comm
         self._pending_count, self._last_movement = 0, 0.0
+        self._closed: list[LocalRanks] = []
+        #: For each rank that has returned: the asyncio tasks that it left, and their deadline.
+        self._returned: dict[RankState, tuple[set[asyncio.Task[Any]], float]] = {}
         with graph.lock:
             self._busy_before = set(graph.busy)
+
+    def note_return(self, rank_state: RankState) -> None:
+        stragglers = asyncio.all_tasks() - {asyncio.current_task()}
+        with graph.lock:
+            self._returned[rank_state] = stragglers, monotonic() + _STRAGGLER_SECONDS
+
+    async def linger(self, rank_state: RankState, released: asyncio.Event) -> None:
+        """Keep the loop of a rank that has returned, for its pending `async def` host tasks."""
+        while not released.is_set():
+            with graph.lock:
+                _raise_unseen(rank_state)
+                self._leave_if_quiet(rank_state)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(released.wait(), _LONGEST_PAUSE)
+
+    def _leave_if_quiet(self, rank_state: RankState) -> None:
+        """Tell the peers that the rank has returned, once none of its code can run any more."""
+        stragglers, deadline = self._returned[rank_state]
+        if all(endpoint.is_closed for endpoint in rank_state.open):
+            return
+        if monotonic() < deadline and not all(task.done() for task in stragglers):
+            return
+        groups = (group for group in graph.busy if group.rank == rank_state.rank)
+        if not any(_may_submit(task) for group in groups for task in group.unfinished):
+            for endpoint in rank_state.open:
+                endpoint.leave()
 
     async def finish(self) -> None:
         """Raise the first failure that nobody has seen, or else see all work to its end."""
@@ -48,10 +81,20 @@ class Ending:
         # Nobody is left to send to the receives that remain.
         self.abandon("aa.run has ended")
         await self._until(lambda: not self._unfinished(), self._unfinished)
+        # The next run should find its communicators free, but a broken one may never be.
+        deadline = monotonic() + _BROKEN_SECONDS * (not is_broken)
+        await self._until(lambda: self._are_freed() or monotonic() > deadline, list)
+
+    def _are_freed(self) -> bool:
+        return all(local_ranks.departures.is_freed for local_ranks in self._closed)
 
     def abandon(self, reason: str) -> None:
         for endpoint in self._endpoints():
+            self._closed.append(endpoint.local_ranks)
             endpoint.abandon(reason)
+        for (
+            endpoint
+        ) in self._endpoints():  # only now, or the first would fail the others' collectives
             endpoint.close(report=False)
 
     def _endpoints(self) -> list[Endpoint]:
@@ -64,7 +107,7 @@ class Ending:
         if self._comm is None:
             return flag
         own, total = np.array([flag], np.int32), np.zeros(1, np.int32)
-        with graph.lock:
+        with graph.lock, mpi_lock:
             request = self._comm.Iallreduce(own, total, mpi().MAX)
         allreduce = wrap_request(request, keep=(own, total))
         await self._until(allreduce.done, list)
@@ -77,7 +120,11 @@ class Ending:
         pause, complain_at = _SHORTEST_PAUSE, monotonic() + _PATIENCE_SECONDS
         while True:
             progress()
-            self._failures.raise_first()
+            with graph.lock:
+                self._failures.raise_first()
+                for rank_state in self._rank_states:
+                    self._leave_if_quiet(rank_state)
+                watcher.move_on()
             with graph.lock:
                 if is_over():
                     break
@@ -109,7 +156,7 @@ class Ending:
         if is_stuck and is_broken:
             log.warning("a Comm has broken, so aa.run gives up %s", _listed(pending))
             return True
-        if self._comm is None:
+        if self._comm is None and monotonic() > self._last_movement + _BROKEN_SECONDS:
             raise CommError(
                 f"every rank has returned, and nothing matches {_listed(pending)}; each send needs "
                 "its receive, and each collective its call on every rank"
@@ -118,8 +165,11 @@ class Ending:
 
     def _may_yet_move(self) -> bool:
         operations = (graph.info(task).operation for task in self._unfinished())
-        may_time_out = any(isinstance(op, Receive) and op.timeout is not None for op in operations)
-        return may_time_out or bool(wrapped_requests.pending) or self._has_local_work()
+        may_time_out = any(getattr(each, "timeout", None) is not None for each in operations)
+        may_leave = any(
+            monotonic() < deadline and tasks for tasks, deadline in self._returned.values()
+        )
+        return may_time_out or may_leave or bool(wrapped_requests.pending) or self._has_local_work()
 
     def _tasks(self) -> Iterator[Task[Any]]:
         for group in graph.busy:
@@ -135,29 +185,11 @@ class Ending:
         return host_threads.load > 0 or any(map(_is_running, self._tasks()))
 
 
-async def linger(rank_state: RankState, released: asyncio.Event) -> None:
-    """Keep the loop of a rank that has returned, for its pending `async def` host tasks."""
-    complain_at = monotonic() + _PATIENCE_SECONDS
-    while not released.is_set():
-        with graph.lock:
-            _raise_unseen(rank_state)
-            stuck = [
-                task for each in rank_state.open for task in each.local_ranks.waiting_for(each)
-            ]
-            if stuck and monotonic() > complain_at:
-                log.warning(
-                    "rank %d has returned without joining %s", rank_state.rank, _listed(stuck)
-                )
-                complain_at = float("inf")
-        with suppress(TimeoutError):
-            await asyncio.wait_for(released.wait(), _LONGEST_PAUSE)
-
-
 def _raise_unseen(rank_state: RankState) -> None:
     """Raise a failure that is surely this rank's, while the other ranks may still see theirs."""
     for each in rank_state.open:
         each.group.raise_first()
-        failure = each.culprit and graph.info(each.culprit).failure
+        failure = each.member.culprit and graph.info(each.member.culprit).failure
         if failure and not failure.seen:
             failure.see()
             raise failure.error
@@ -167,7 +199,16 @@ def _is_running(task: Task[Any]) -> bool:
     operation = graph.info(task).operation
     if graph.info(task).state == graph.State.STARTED:
         return not operation.external and not isinstance(operation, Signal)
+    if graph.info(task).may_wait_for_peer:
+        return has_pending_jobs()
     return graph.info(task).state == graph.State.ISSUED
+
+
+def _may_submit(task: Task[Any]) -> bool:
+    facts = graph.info(task)
+    operation = facts.operation
+    is_code = isinstance(operation, HostCall) or bool(getattr(operation, "calls_functions", False))
+    return is_code and not facts.is_resolved
 
 
 def _listed(tasks: list[Task[Any]]) -> str:

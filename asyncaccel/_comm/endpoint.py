@@ -1,29 +1,32 @@
-"""One rank's side of a communicator: what it has pending, and whether it is broken or closed."""
+"""One rank's side of a communicator: what it has pending, and whether it is closed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._array import Array
+from .. import _native
+from .._array import Array, array_ref
 from .._backend import Device, device
 from .._backend.placement import Placement, assigned
-from .._errors import ClosedError, CommError
-from .._task import (
-    Group,
-    Operation,
-    Task,
-    drain,
-    graph,
-)
-from .._task.internal import defer
-from .options import Options, submit
-from .reservation import ReservedRange
-from .ticket import OrderTicket
+from .._errors import ClosedError
+from .._queue import BaseQueue
+from .._task import Executor, Group, Operation, Task, drain, graph, process
+from .._task.progress_thread import progress_thread
+from .options import Options
+from .ordering import ReservedRange
+from .program import Linked
+from .staging import gpu_of, side_executor
+from .ticket import Ticket
 
 if TYPE_CHECKING:
     from .collectives.local_ranks import LocalRanks
-    from .transport.posting_order import Route
+
+#: A task that only waits for its ticket is held by its two neighbours in its group, by its
+#: endpoint's `tickets`, and by that ticket.
+_OWN_REFERENCES = 4
+_LOOKS_AT_A_TIME = 8
 
 
 class RankState:
@@ -45,89 +48,89 @@ class RankState:
             assigned.reset(token)
 
 
-class Endpoint:
+class Endpoint(_native.EndpointState):
     def __init__(self, local_ranks: LocalRanks, rank: int, rank_state: RankState) -> None:
-        self.local_ranks = local_ranks
-        self.rank = rank
+        self.local_ranks, self.rank, self.rank_state = local_ranks, rank, rank_state
         self.size = local_ranks.rank_map.size
-        self.rank_state = rank_state
-        rank_state.open[self] = None
-        self.group = Group(f"rank {rank} of a Comm of {self.size}")
+        super().__init__(Group(f"rank {rank} of a Comm of {self.size}"))
         self.group.rank = rank_state.rank
-        self.route = local_ranks.new_route(self, local_ranks.transport)
-        #: The route of all its channels, once one has been opened.
-        self.private_route: Route | None = None
-        self.collectives_submitted = 0
-        #: The tickets of each task that has not ended, on whichever queue.
-        self.tickets: dict[Task[Any], Sequence[OrderTicket]] = {}
-        #: The task that broke it.
-        self.culprit: Task[Any] | None = None
-        self._how_it_broke: tuple[str, BaseException | None] = ("", None)
-        self.closing: Task[None] | None = None
-        self.generation = graph.generation()
-
-    def submit(self, operation: Operation, arrays: Sequence[Array], options: Options) -> Task[Any]:
-        """Submit an operation that touches `arrays`, as `options` say."""
-        if self.culprit or self.closing or self.generation != graph.generation():
-            self.check_usable()
-        return submit(self.group, operation, arrays, **options)
+        self.member = local_ranks.members[rank]
+        self.member.open(self)
+        rank_state.open[self] = None
+        self._closing: Task[None] | None = None
 
     def check_usable(self) -> None:
         if self.generation != graph.generation():
             raise graph.inherited("this Comm")
-        if self.closing is not None:
+        if self.is_closed:
             raise ClosedError(f"the Comm is closed on rank {self.rank}; use another, or a dup()")
-        if self.culprit is not None:
-            raise self.broken_error()
+        if self.is_broken:
+            raise self.member.broken_error()
+
+    def executor_for(self, operation: Operation, options: Options) -> Executor | None:
+        """Check an operation's device arrays, and give what orders it if no queue does."""
+        executor = None
+        for array in operation.operands():
+            if (gpu := gpu_of(array)) is not None:
+                _check_device_array(array, options.get("queue"), options.get("after"))
+                executor = side_executor(gpu)
+        return executor
 
     def reserve(self) -> ReservedRange:
-        return ReservedRange(self)
+        return ReservedRange(self.member)
 
-    def broken_error(self) -> CommError:
-        how, cause = self._how_it_broke
-        error = CommError(
-            f"the Comm is broken on rank {self.rank}, because {how} and the peers would match the "
-            "wrong message; end the job, or go on with a dup() that was made beforehand"
-        )
-        error.__cause__ = cause
-        return error
-
-    def break_off(self, culprit: Task[Any], fate: str, cause: BaseException | None) -> None:
-        """Refuse all further operations, and fail the pending ones that no peer has noticed."""
-        if self.culprit is None:
-            self.culprit, self._how_it_broke = culprit, (f"{graph.describe(culprit)} {fate}", cause)
-            self.rank_state.has_broken = True
-            defer(self._fail_pending)
-
-    def _fail_pending(self) -> None:
-        for tickets in list(self.tickets.values()):
-            for ticket in tickets:
-                if not ticket.ended:
-                    ticket.withdraw_with_error(self.broken_error())
+    def link(
+        self, label: str, operations: Sequence[Operation], earlier: Sequence[Iterable[int]]
+    ) -> Linked | None:
+        return Linked.of(label, operations, earlier)
 
     def retire(self, task: Task[Any]) -> None:
         self.tickets.pop(task, None)
+
+    def withdraw_when_dropped(self, ticket: Ticket) -> None:
+        """For a receive whose message would be lost, if the program let go of its task."""
+        if graph.info(ticket.owner).group is self.group:
+            _droppable.append(ticket)
+            _native.call_before_polling(_withdraw_dropped)
+            progress_thread.checks[_withdraw_dropped] = None
+
+    def withdraw_if_dropped(self, ticket: Ticket) -> bool:
+        if ticket.owner_references != _OWN_REFERENCES or not ticket.is_unmatched:
+            return False
+        facts = graph.info(ticket.owner)
+        if facts.group is not self.group or facts.operation.label != "recv_object":
+            return False
+        reason = f"{graph.describe(ticket.owner)} was withdrawn, as nothing refers to it"
+        return graph.withdraw([ticket.owner], reason) > 0
 
     def abandon(self, reason: str) -> None:
         """Stop waiting for the peers."""
         with graph.lock:
             graph.withdraw(self.tickets, reason, abandon=True)
 
+    def leave(self) -> None:
+        """Refuse new operations, and let the peers know. The lock must be held."""
+        self.is_closed = True
+        self.plans.clear()
+        if self.local_ranks.is_ours:
+            self.local_ranks.departures.leave(self.member)
+
     def close(self, *, report: bool = True) -> Task[None]:
-        """Refuse new operations, and free what MPI holds once the pending ones have ended."""
+        """Leave, and let go of the communicator once the pending operations have ended."""
         if self.generation != graph.generation():
             self.check_usable()
         with graph.lock:
-            if self.closing is None:
-                if self.culprit is not None:
+            if self._closing is None:
+                if self.is_broken:
                     self.abandon("its broken Comm was closed")
-                closing: Task[None] = graph.new_task(_Leave(self), self.group, essential=True)
+                closing: Task[None] = graph.new_task(_Close(self), self.group, essential=True)
                 graph.submit(closing, (), tuple(self.tickets))
-                self.closing = closing
+                self._closing = closing
+                self.leave()
         return drain(self.group, name="close", report=report)
 
 
-class _Leave(Operation):
+class _Close(Operation):
     label = "close"
     runs_after_failure = True
 
@@ -135,6 +138,34 @@ class _Leave(Operation):
         self._endpoint = endpoint
 
     def start(self, task: Task[Any]) -> None:
-        del self._endpoint.rank_state.open[self._endpoint]
-        self._endpoint.local_ranks.leave()
+        endpoint = self._endpoint
+        del endpoint.rank_state.open[endpoint], endpoint.member.endpoints[endpoint]
+        if endpoint.local_ranks.is_ours:
+            endpoint.local_ranks.departures.move_on(is_due=False)
         graph.finish(task)
+
+
+_droppable: deque[Ticket] = deque()
+process.after_fork.append(_droppable.clear)
+
+
+def _withdraw_dropped() -> None:
+    """Looks at a few each time, the newest first, so that many receives do not slow every poll."""
+    for _ in range(min(len(_droppable), _LOOKS_AT_A_TIME)):
+        ticket = _droppable.pop()
+        is_over = ticket.ended or graph.info(ticket.owner).is_resolved
+        if not (is_over or ticket.endpoint.withdraw_if_dropped(ticket)):
+            _droppable.appendleft(ticket)
+    if not _droppable:
+        _native.call_before_polling(None)
+
+
+def _check_device_array(array: Array, queue: object, after: object) -> None:
+    where = f"an array of shape {array.shape} is on {array_ref(array).device.device}"
+    if queue is None and after is None:
+        raise ValueError(
+            f"{where}, and nothing says when it is ready; pass the queue= that works on it, "
+            "after= the task that writes it, or after=() if it is ready now"
+        )
+    if isinstance(queue, BaseQueue) and queue._backend is not gpu_of(array):
+        raise TypeError(f"{where} and the queue on {queue.device}; pass a queue of that GPU")

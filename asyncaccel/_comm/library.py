@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import importlib.util
+import multiprocessing
 import os
 import sys
 import time
@@ -14,6 +16,7 @@ import numpy as np
 
 from .._array import array_ref
 from .._errors import CommError
+from .._native import mpi_lock
 from .._task import graph
 
 #: The largest count that an MPI before version 4 takes.
@@ -24,23 +27,50 @@ _OUTPUT_SECONDS = 0.1
 #: The job's size as told by Hydra and Slurm's PMI-2, Open MPI, MVAPICH and `srun`.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _SLURM_SIZE_VARIABLE = "SLURM_STEP_NUM_TASKS"
-#: Launchers that tell only the rank.
-_RANK_VARIABLES = ("PMIX_RANK", "PALS_RANKID", "PMI_RANK")
+#: Launchers that tell only the rank: PMIx, Cray's PALS and ALPS, PMI, Flux and IBM's jsrun.
+_RANK_VARIABLES = (
+    *("PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_RANK", "PMI_ID"),
+    *("FLUX_TASK_RANK", "JSM_NAMESPACE_RANK"),
+)
+#: The process that has taken the launcher's place, for its children to see.
+_RANK_PROCESS_VARIABLE = "ASYNCACCEL_RANK_PROCESS"
+_OPEN_MPI_CUDA_VARIABLE = "OMPI_MCA_opal_cuda_support"
 
 
 def _launched_size() -> int | None:
-    for name in (*_SIZE_VARIABLES, _SLURM_SIZE_VARIABLE):
-        if os.environ.get(name, "").isdigit():
-            return int(os.environ[name])
+    """A shell may have another job's variables too, so this is never a reason to skip MPI."""
+    for names in (_SIZE_VARIABLES, (_SLURM_SIZE_VARIABLE,)):
+        if sizes := [int(size) for name in names if (size := os.environ.get(name, "")).isdigit()]:
+            return max(sizes)
     return None
 
 
+def _is_started() -> bool:
+    return "mpi4py.MPI" in sys.modules and mpi().Is_initialized() and not mpi().Is_finalized()
+
+
+def is_ranks_child() -> bool:
+    """Whether `multiprocessing` started this process from a rank, whose variables it inherited."""
+    is_child = multiprocessing.parent_process() is not None
+    return is_child and os.environ.get(_RANK_PROCESS_VARIABLE, str(os.getpid())) != str(os.getpid())
+
+
 def is_in_job() -> bool:
-    """Whether this process may have MPI peers. Answering starts no MPI."""
-    if "mpi4py.MPI" in sys.modules and mpi().Is_initialized() and not mpi().Is_finalized():
+    """Whether MPI must be asked if this process has peers. Answering starts no MPI."""
+    if is_ranks_child():
+        return False
+    if _is_started():
         return True
-    size = _launched_size()
-    return any(name in os.environ for name in _RANK_VARIABLES) if size is None else size > 1
+    launched = _launched_size()
+    if launched is None and not any(name in os.environ for name in _RANK_VARIABLES):
+        return False
+    if multiprocessing.parent_process() is not None and launched != 1:
+        raise CommError(
+            "multiprocessing started this process under an MPI launcher, so it may be the rank or "
+            "the rank's helper; import mpi4py.MPI here to make it the rank, or call aa.run or "
+            "aa.Comm in the parent first"
+        )
+    return launched != 1 or importlib.util.find_spec("mpi4py") is not None
 
 
 @cache
@@ -56,14 +86,20 @@ def mpi() -> Any:
     return MPI
 
 
-def started_mpi() -> Any:
-    """`mpi()`, which must be running and able to take calls from our threads."""
+def _running_mpi() -> Any:
     MPI = mpi()
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise CommError(
             "MPI is not running: it has been finalised, or mpi4py.rc.initialize is off; "
             "use a Comm only between MPI.Init_thread() and MPI.Finalize()"
         )
+    os.environ[_RANK_PROCESS_VARIABLE] = str(os.getpid())
+    return MPI
+
+
+def started_mpi() -> Any:
+    """`mpi()`, which must be running and able to take calls from our threads."""
+    MPI = _running_mpi()
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         level = "FUNNELED" if MPI.Query_thread() == MPI.THREAD_FUNNELED else "SINGLE"
         raise CommError(
@@ -74,9 +110,14 @@ def started_mpi() -> Any:
     return MPI
 
 
+def is_ours_to_call() -> bool:
+    """Whether we may call MPI while the application may be doing so too."""
+    return not _is_started() or mpi().Query_thread() == mpi().THREAD_MULTIPLE
+
+
 def world() -> Any:
     """`MPI.COMM_WORLD`, unless the launcher and the library turn out not to belong together."""
-    comm = started_mpi().COMM_WORLD
+    comm = _running_mpi().COMM_WORLD
     launched = _launched_size() or 1
     if comm.size == 1 < launched:
         raise CommError(
@@ -84,6 +125,23 @@ def world() -> Any:
             "use the mpiexec of the MPI that mpi4py loads, or the right `srun --mpi=`"
         )
     return comm
+
+
+def tag_bound() -> int:
+    with mpi_lock:
+        return int(mpi().COMM_WORLD.Get_attr(mpi().TAG_UB))
+
+
+def survives_truncation(comm: Any) -> bool:
+    """Whether a plain receive may be posted before the length of its message is known."""
+    MPI = mpi()
+    if MPI.get_vendor()[0] == "Open MPI":  # 5.0 writes all of it, past the end of the buffer
+        return False
+    handlers = [each.Get_errhandler() for each in (comm, MPI.COMM_WORLD, MPI.COMM_SELF)]
+    all_return = all(handler == MPI.ERRORS_RETURN for handler in handlers)
+    for handler in handlers:
+        handler.Free()
+    return all_return
 
 
 def checked_communicator(mpi_comm: Any) -> Any:
@@ -106,7 +164,7 @@ def abort(code: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
-    if is_in_job() and not mpi().Is_finalized():
+    if _is_started() and not is_ranks_child():
         time.sleep(_OUTPUT_SECONDS)
         graph.lock.acquire(1)  # to be MPI's only caller, unless its holder is stuck
         mpi().COMM_WORLD.Abort(code)
@@ -132,13 +190,18 @@ def _library_is_cuda_aware() -> bool:
         return has_transport and os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
     # A look-up through mpi4py's extension also searches the MPI that it is linked to.
     query = getattr(ctypes.CDLL(mpi().__file__), "MPIX_Query_cuda_support", None)
-    return query is not None and query() == 1
+    if query is None or query() != 1:
+        return False
+    vendor, version = mpi().get_vendor()
+    if vendor == "Open MPI" and version < (5,):
+        # That answer only says how it was built. Some builds switch the support off in a file.
+        return os.environ.get(_OPEN_MPI_CUDA_VARIABLE, "").lower() in ("1", "true")
+    return True
 
 
 def collectives_take_device() -> bool:
     """Whether CUDA support, if any, reaches the nonblocking collectives that only move data."""
-    vendor, version = mpi().get_vendor()
-    return bool(vendor != "Open MPI" or version >= (5,))
+    return bool(mpi().get_vendor()[0] != "Open MPI")  # whose manual lists them as not supported
 
 
 def memory_of(array: Any) -> Any:

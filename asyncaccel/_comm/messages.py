@@ -5,19 +5,18 @@ from __future__ import annotations
 import pickle
 from collections.abc import Sequence
 from math import inf
-from time import monotonic
 from typing import Any, cast
 
 import numpy as np
 
 from .._array import Array
-from .._task import Operation, Steps, Task, Withdrawal, graph
-from .._task.progress_thread import progress_thread
+from .._task import Operation, Procedure, Steps, Task, Withdrawal, graph, step
 from . import staging
 from .endpoint import Endpoint
-from .operation import Communication
-from .transport.direct import Posted
-from .transport.transfer import NOT_BEGUN, Status, Transfer
+from .engines.base import Message, Status, Transfer
+from .operation import Communication, Lowered, withdraw_unwanted
+from .program import PlanBuilder, watch_deadline
+from .ticket import PICKLE, Contents
 
 NOTHING_RECEIVED = Status(None, None, 0)
 
@@ -34,61 +33,63 @@ class NoNeighbour(Operation):
     def label(self) -> str:
         return self._label
 
+    def lower(self) -> None:
+        return None
+
     def start(self, task: Task[Any]) -> None:
         graph.finish(task, self._result)
 
 
-class _Message(Communication):
-    __slots__ = ("array", "endpoint", "peer", "tag", "timeout")
+class _OneWay(Communication):
+    __slots__ = ("array", "endpoint", "message", "timeout")
 
     is_message = True
+    is_send: bool
 
     def __init__(
         self, endpoint: Endpoint, array: Array, peer: int, tag: int, timeout: float | None = None
     ) -> None:
-        self.endpoint, self.array, self.peer, self.tag = endpoint, array, peer, tag
-        self.timeout = timeout
+        self.endpoint, self.array, self.timeout = endpoint, array, timeout
+        engine, member = endpoint.local_ranks.engines[0], endpoint.member
+        order = member.sends if self.is_send else member.receives
+        self.message = Message(engine, endpoint, order, self.is_send, peer, tag, self.contents())
 
-    def start(self, task: Task[Any]) -> None:
-        array, (transfer,) = self.array, self._transfers(task)
-        is_plain = array is not None and self.timeout is None
-        if is_plain and staging.is_passable(array, transfer.order.transport.takes_device):
-            transfer.waiter = task  # with no staging to do, the task ends with the transfer
-            transfer.begin(array)
-        else:
-            super().start(task)
+    def contents(self) -> Contents:
+        return Contents.of(self.array)
 
-    def adopt(self, task: Task[Any], request: Any) -> Posted:
-        """Instead of `start`, take over a request that was posted in its turn."""
-        (transfer,) = self._transfers(task)
-        transfer.waiter = task
-        transfer.skip_turn(self.array)
-        return Posted(transfer, request)
+    def spec(self) -> Any:
+        """The request of a program, if the array can be given to one."""
+        is_passable = staging.is_passable(self.array, takes_device=False)
+        return self.message.engine.spec_for(self.message) if is_passable else None
+
+    def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
+        return (Transfer(self.message, task),)
 
     def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
-        if any(transfer.try_withdraw() for transfer in self._transfers(task)):
+        if any(transfer.try_withdraw() for transfer in self.tickets_of(task)):
             return Withdrawal.WHOLLY
         return super().withdraw(task, reason, abandon)
 
-    def _transfers(self, task: Task[Any]) -> Sequence[Transfer]:
-        return self.endpoint.tickets.get(task, ())  # type: ignore[return-value]
 
-
-class Send(_Message):
+class Send(_OneWay):
     __slots__ = ()
 
     label = "send"
+    is_send = True
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return (self.array,), ()
 
-    def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
-        return (Transfer(self.endpoint.route.sends, task, self.peer, self.tag),)
+    def lower(self) -> Lowered | None:
+        if (spec := self.spec()) is None:
+            return None
+        plan = PlanBuilder(self.array)
+        plan.wait_for(plan.begin(spec, (0, 0)))
+        return plan.finish(self, lambda arrays: (arrays, ()), bytes_moved=self.array.nbytes)
 
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         (transfer,) = tickets
-        takes_device = transfer.order.transport.takes_device
-        transfer.begin((yield from staging.passable(self.array, takes_device)))
+        transfer.begin((yield from staging.passable(self.array, self.message.engine.takes_device)))
         yield from transfer.outcome()
 
 
@@ -98,23 +99,31 @@ class SendObject(Send):
     label = "send_object"
     replayable = False
 
+    def contents(self) -> Contents:
+        return Contents(PICKLE, self.array.nbytes)
 
-class Receive(_Message):
+
+class Receive(_OneWay):
     __slots__ = ()
 
     label = "recv"
+    is_send = False
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return (), (self.array,)
 
-    def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
-        return (Transfer(self.endpoint.route.receives, task, self.peer, self.tag),)
+    def lower(self) -> Lowered | None:
+        if (spec := self.spec()) is None:
+            return None
+        plan = PlanBuilder(self.array)
+        plan.wait_for(plan.begin(spec, (0, 0)))
+        return plan.finish(self, lambda arrays: ((), arrays), status_of=0, timeout=self.timeout)
 
     def bytes_moved(self, task: Task[Any]) -> int:
         return 0 if self.array is None else int(graph.info(task).value.count * self.array.itemsize)
 
     def lost_last_waiter(self, task: Task[Any]) -> None:
-        _withdraw_unwanted(task)
+        withdraw_unwanted(task)
 
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         (transfer,) = tickets
@@ -128,12 +137,38 @@ class ReceiveObject(Receive):
     label = "recv_object"
     replayable = False
 
+    def contents(self) -> Contents:
+        return Contents(PICKLE, None)
+
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return (), ()
 
-    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
-        yield from super().communicate(task, tickets)
-        return (yield from unpickled(tickets[0].array))
+    def start(self, task: Task[Any]) -> None:
+        """A step does the waiting, so that it shows whether the program still has the task."""
+        transfer = cast(Transfer, self.tickets_of(task)[0])
+        _begin_receiving(transfer, None, self.timeout)
+        step(_Unpickle(transfer))
+        self.endpoint.withdraw_when_dropped(transfer)
+
+
+class _Unpickle(Procedure):
+    label = "unpickle"
+
+    def __init__(self, transfer: Transfer) -> None:
+        self._transfer = transfer
+
+    def steps(self, task: Task[Any]) -> Steps[None]:
+        transfer, value, failure = self._transfer, None, None
+        try:
+            if not graph.info(transfer.owner).is_resolved:
+                yield from transfer.outcome()
+            if not graph.info(transfer.owner).is_resolved:
+                # Always on a host thread, as loading may import modules or run any other code.
+                value = yield from staging.compute(inf, pickle.loads, transfer.array)
+        except Exception as error:
+            failure = error
+        transfer.endpoint.retire(transfer.owner)
+        graph.fail(transfer.owner, failure) if failure else graph.finish(transfer.owner, value)
 
 
 class SendReceive(Communication):
@@ -147,6 +182,26 @@ class SendReceive(Communication):
         send, receive = self._send, self._receive
         return (send.array,) if send else (), (receive.array,) if receive else ()
 
+    def lower(self) -> Lowered | None:
+        send, receive = self._send, self._receive
+        outgoing, incoming = send and send.spec(), receive and receive.spec()
+        if (send and not outgoing) or (receive and not incoming) or not (send or receive):
+            return None
+        plan = PlanBuilder(send and send.array, receive and receive.array)
+        overlap = send and receive and staging.may_overlap(send.array, receive.array)
+        source = plan.set_aside(0) if overlap else (0, 0)
+        requests = [plan.begin(incoming, (1, 0))] if incoming else []
+        requests += [plan.begin(outgoing, source)] if outgoing else []
+        plan.wait_for(*reversed(requests))
+        sent, written = slice(0, 1 if send else 0), slice(1, 2 if receive else 1)
+        return plan.finish(
+            self,
+            lambda arrays: (arrays[sent], arrays[written]),
+            bytes_moved=max(half.array.nbytes for half in (send, receive) if half),
+            status_of=0 if receive else -1,
+            constant=None if receive else NOTHING_RECEIVED,
+        )
+
     def take_tickets(self, task: Task[Any]) -> Sequence[Transfer]:
         return [half.take_tickets(task)[0] for half in (self._send, self._receive) if half]
 
@@ -157,7 +212,7 @@ class SendReceive(Communication):
             return status or NOTHING_RECEIVED
         outgoing, incoming = tickets
         source, target = self._send.array, self._receive.array
-        takes_device = outgoing.order.transport.takes_device
+        takes_device = outgoing.message.engine.takes_device
         overlap = staging.may_overlap(source, target)
         source = yield from staging.passable(source, takes_device, detach=overlap)
         _begin_receiving(incoming, target, None)
@@ -166,8 +221,7 @@ class SendReceive(Communication):
         return (yield from _finish_receiving(incoming, target))
 
     def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
-        tickets = self.endpoint.tickets.get(task, ())
-        if self._send is None and any(ticket.try_withdraw() for ticket in tickets):
+        if self._send is None and any(ticket.try_withdraw() for ticket in self.tickets_of(task)):
             return Withdrawal.WHOLLY
         return super().withdraw(task, reason, abandon)
 
@@ -176,14 +230,14 @@ class SendReceive(Communication):
         if self._receive is None:
             return
         if self._send is not None:
-            outgoing, incoming = cast(Sequence[Transfer], self.endpoint.tickets[task])
-            if incoming.state != NOT_BEGUN and not incoming.try_withdraw():
+            outgoing, incoming = cast(Sequence[Transfer], self.tickets_of(task))
+            if incoming.has_begun and not incoming.try_withdraw():
                 return
             self.endpoint.tickets[task] = (incoming,)
             rest = _RemainingSend(self._send, outgoing)
             facts = graph.info(task)
             graph.replace_with(task, graph.new_task(rest, facts.group, facts.executor))
-        _withdraw_unwanted(task)
+        withdraw_unwanted(task)
 
 
 class _RemainingSend(Communication):
@@ -199,24 +253,20 @@ class _RemainingSend(Communication):
         return (self._transfer,)
 
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
-        if self._transfer.state == NOT_BEGUN:
-            yield from self._send.communicate(task, tickets)
-        else:
+        if self._transfer.has_begun:
             yield from self._transfer.outcome()
-
-
-def _withdraw_unwanted(task: Task[Any]) -> None:
-    graph.withdraw([task], f"{graph.describe(task)} was withdrawn, as its await was cancelled")
+        else:
+            yield from self._send.communicate(task, tickets)
 
 
 def _begin_receiving(transfer: Transfer, array: Array | None, timeout: float | None) -> None:
-    takes_device = transfer.order.transport.takes_device
+    takes_device = transfer.message.engine.takes_device
     if array is not None and not staging.is_passable(array, takes_device):
         gpu = staging.gpu_of(array)
         array = staging.buffer(gpu, array.shape, array.dtype, on_device=takes_device)
     transfer.begin(array)
     if timeout is not None:
-        progress_thread.checks[_Deadline(transfer, timeout)] = None
+        watch_deadline(transfer, timeout)
 
 
 def _finish_receiving(transfer: Transfer, array: Array | None) -> Steps[Status]:
@@ -226,25 +276,5 @@ def _finish_receiving(transfer: Transfer, array: Array | None) -> Steps[Status]:
     return status
 
 
-class _Deadline:
-    """A check for the progress thread. A closure would refer to itself, and so keep the buffer."""
-
-    def __init__(self, transfer: Transfer, timeout: float) -> None:
-        self._transfer, self._timeout, self._due = transfer, timeout, monotonic() + timeout
-
-    def __call__(self) -> None:
-        transfer = self._transfer
-        if transfer.ended or graph.info(transfer.owner).is_resolved:
-            del progress_thread.checks[self]
-        elif monotonic() >= self._due:
-            message = f"no message for {transfer.describe()} came within {self._timeout} s"
-            transfer.withdraw_with_error(TimeoutError(message))
-
-
 def pickled(obj: object) -> Array:
     return np.frombuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), staging.BYTE)
-
-
-def unpickled(data: Array) -> Steps[Any]:
-    """Always on a host thread, as loading may import modules or run any other code."""
-    return (yield from staging.compute(inf, pickle.loads, data))

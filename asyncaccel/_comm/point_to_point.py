@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from numbers import Real
+from typing import Any, Unpack, cast
 
 import numpy as np
 
 from .._array import Array, Declared, as_array, is_array
 from .._backend.checks import checked_int, writable
-from .._task import Task
+from .._task import Operation, Task
 from .endpoint import Endpoint
+from .engines.base import ANY_SOURCE, ANY_TAG, Status, Wildcard
 from .messages import (
     NOTHING_RECEIVED,
     NoNeighbour,
@@ -21,14 +23,11 @@ from .messages import (
     pickled,
 )
 from .options import Options
-from .shortcut import Shortcut
-from .transport.matching import ANY
-from .transport.transfer import ANY_SOURCE, ANY_TAG, Status, Wildcard
+from .ticket import ANY
 
 
 class PointToPoint:
     _endpoint: Endpoint
-    _shortcut: Shortcut | None
 
     def send(
         self, array: Array, dest: int | None, tag: int = 0, **options: Unpack[Options]
@@ -37,13 +36,9 @@ class PointToPoint:
 
         The array is read when the task runs. The task may not end before `dest` receives.
         """
-        if self._shortcut and not options and (task := self._shortcut.send(array, dest, tag)):
-            return task
-        array, endpoint = _message(array), self._endpoint
-        if dest is None:
-            return endpoint.submit(NoNeighbour("send", None), (array,), options)
-        send = Send(endpoint, array, checked_rank(endpoint, dest, "dest"), self._tag(tag))
-        return endpoint.submit(send, (array,), options)
+        endpoint = self._endpoint
+        send = endpoint.plans.bind(_send, endpoint, (array,), (dest, tag), options)
+        return endpoint.submit(send, options)
 
     def recv(
         self,
@@ -59,14 +54,9 @@ class PointToPoint:
         If no message has matched `timeout` seconds after the task started, it raises `TimeoutError`
         and has consumed nothing. Cancelling its only await withdraws it in the same way.
         """
-        shortcut = self._shortcut if timeout is None and not options else None
-        if shortcut and (task := shortcut.receive(array, source, tag)):
-            return task
-        array, endpoint = writable(_message(array)), self._endpoint
-        if source is None:
-            return endpoint.submit(NoNeighbour("recv", NOTHING_RECEIVED), (array,), options)
-        receive = Receive(endpoint, array, *self._pattern(source, tag), _checked_timeout(timeout))
-        return endpoint.submit(receive, (array,), options)
+        endpoint = self._endpoint
+        receive = endpoint.plans.bind(_receive, endpoint, (array,), (source, tag, timeout), options)
+        return endpoint.submit(receive, options)
 
     def sendrecv(
         self,
@@ -82,14 +72,11 @@ class PointToPoint:
         Cancelling its only await withdraws the receive, unless a message has matched. The send
         goes on, and reads `sendbuf` until it ends.
         """
-        endpoint, send, receive = self._endpoint, None, None
-        if dest is not None:
-            dest = checked_rank(endpoint, dest, "dest")
-            send = Send(endpoint, _message(sendbuf), dest, self._tag(tag))
-        if source is not None:
-            receive = Receive(endpoint, writable(_message(recvbuf)), *self._pattern(source, tag))
-        arrays = [half.array for half in (send, receive) if half is not None]
-        return endpoint.submit(SendReceive(endpoint, send, receive), arrays, options)
+        endpoint, arrays = self._endpoint, (sendbuf, recvbuf)
+        both = endpoint.plans.bind(
+            _send_and_receive, endpoint, arrays, (dest, source, tag), options
+        )
+        return endpoint.submit(both, options)
 
     def send_object(
         self, obj: object, dest: int | None, tag: int = 0, **options: Unpack[Options]
@@ -97,9 +84,9 @@ class PointToPoint:
         """Send any object, of any size. It is pickled now, so it may be changed at once."""
         endpoint = self._endpoint
         if dest is None:
-            return endpoint.submit(NoNeighbour("send_object", None), (), options)
-        dest, tag = checked_rank(endpoint, dest, "dest"), self._tag(tag)
-        return endpoint.submit(SendObject(endpoint, pickled(obj), dest, tag), (), options)
+            return endpoint.submit(NoNeighbour("send_object", None), options)
+        dest, tag = checked_rank(endpoint, dest, "dest"), _tag(endpoint, tag)
+        return endpoint.submit(SendObject(endpoint, pickled(obj), dest, tag), options)
 
     def recv_object(
         self,
@@ -112,27 +99,62 @@ class PointToPoint:
         """Receive what `send_object` sent; `None` if `source` is. `timeout` is as for `recv`."""
         endpoint = self._endpoint
         if source is None:
-            return endpoint.submit(NoNeighbour("recv_object", None), (), options)
+            return endpoint.submit(NoNeighbour("recv_object", None), options)
         receive = ReceiveObject(
-            endpoint, None, *self._pattern(source, tag), _checked_timeout(timeout)
+            endpoint, None, *_pattern(endpoint, source, tag), _checked_timeout(timeout)
         )
-        return endpoint.submit(receive, (), options)
+        return endpoint.submit(receive, options)
 
-    def _pattern(self, source: Any, tag: Any) -> tuple[int, int]:
-        return (
-            ANY if source is ANY_SOURCE else checked_rank(self._endpoint, source, "source"),
-            ANY if tag is ANY_TAG else self._tag(tag),
+
+def _send(endpoint: Endpoint, array: Any, dest: Any, tag: Any) -> Operation:
+    if dest is None:
+        return _to_nobody("send", array, None)
+    return Send(
+        endpoint, _message(array), checked_rank(endpoint, dest, "dest"), _tag(endpoint, tag)
+    )
+
+
+def _receive(endpoint: Endpoint, array: Any, source: Any, tag: Any, timeout: Any) -> Operation:
+    if source is None:
+        return _to_nobody("recv", array, NOTHING_RECEIVED)
+    pattern = _pattern(endpoint, source, tag)
+    return Receive(endpoint, writable(_message(array)), *pattern, _checked_timeout(timeout))
+
+
+def _to_nobody(label: str, array: Any, result: Status | None) -> Operation:
+    if array is not None:
+        _message(array)  # a rank at the edge should meet the mistakes that the others do
+    return NoNeighbour(label, result)
+
+
+def _send_and_receive(
+    endpoint: Endpoint, sendbuf: Any, recvbuf: Any, dest: Any, source: Any, tag: Any
+) -> Operation:
+    send, receive = None, None
+    if dest is not None:
+        dest = checked_rank(endpoint, dest, "dest")
+        send = Send(endpoint, _message(sendbuf), dest, _tag(endpoint, tag))
+    if source is not None:
+        receive = Receive(endpoint, writable(_message(recvbuf)), *_pattern(endpoint, source, tag))
+    return SendReceive(endpoint, send, receive)
+
+
+def _pattern(endpoint: Endpoint, source: Any, tag: Any) -> tuple[int, int]:
+    return (
+        ANY if source is ANY_SOURCE else checked_rank(endpoint, source, "source"),
+        ANY if tag is ANY_TAG else _tag(endpoint, tag),
+    )
+
+
+def _tag(endpoint: Endpoint, tag: Any) -> int:
+    number = tag if type(tag) is int else _integer(tag, "tag")
+    limit = endpoint.local_ranks.engines[0].max_tag
+    if not 0 <= number <= limit:
+        raise ValueError(
+            f"tag={number} is out of range: this Comm has tags from 0 to {limit}, "
+            "and a receive also takes aa.ANY_TAG"
         )
-
-    def _tag(self, tag: Any) -> int:
-        number = tag if type(tag) is int else _integer(tag, "tag")
-        limit = self._endpoint.route.transport.max_tag
-        if not 0 <= number <= limit:
-            raise ValueError(
-                f"tag={number} is out of range: this Comm has tags from 0 to {limit}, "
-                "and a receive also takes aa.ANY_TAG"
-            )
-        return number
+    return number
 
 
 def checked_rank(endpoint: Endpoint, rank: Any, role: str) -> int:
@@ -160,15 +182,20 @@ def _integer(value: Any, role: str) -> int:
 def _message(array: Any) -> Array:
     if type(array) is np.ndarray and not array.dtype.hasobject:
         return array
-    if not (is_array(array) or type(array) is Declared):
+    if is_array(array) or type(array) is Declared:
+        return as_array(array, "the buffer")
+    try:
+        return as_array(np.asarray(memoryview(array)), "the buffer")
+    except TypeError:
         raise TypeError(
-            f"a message buffer must be an array, not {type(array).__name__}; "
-            "use send_object and recv_object for other values"
-        )
-    return as_array(array, "the buffer")
+            f"a message buffer must be an array or have the buffer protocol, not "
+            f"{type(array).__name__}; use send_object and recv_object for other values"
+        ) from None
 
 
-def _checked_timeout(timeout: float | None) -> float | None:
-    if timeout is not None and not timeout >= 0:
+def _checked_timeout(timeout: Any) -> float | None:
+    if timeout is not None and not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be a number of seconds, or None, not {timeout!r}")
+    if timeout is not None and not float(timeout) >= 0:
         raise ValueError(f"timeout must be 0 or more seconds, or None, not {timeout}")
-    return timeout
+    return cast(float | None, timeout)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
+from .._native import mpi_lock, submit_as
 from .._task import Group, Operation, Task, graph
 from .library import mpi, started_mpi
-from .options import Options, submit
-from .poller import as_comm_error, poller
+from .options import Options
+from .poller import poller
+from .ticket import as_comm_error
 
 wrapped_requests = Group("no queue")
 
@@ -46,7 +48,8 @@ class _Request(Operation):
 
     def probe(self) -> bool:
         try:
-            ended, value = self._request.test()
+            with mpi_lock:
+                ended, value = self._request.test()
         except Exception as error:
             self.fail(as_comm_error(error) if isinstance(error, mpi().Exception) else error)
             return True
@@ -76,7 +79,7 @@ def wrap_request(request: Any, **options: Unpack[Options]) -> Task[Any]:
             f"wrap_request takes one mpi4py request, not {type(request).__name__}; "
             "for several, use aa.all_of(map(aa.wrap_request, requests))"
         )
-    with graph.lock:
+    with graph.lock, mpi_lock:
         started_mpi()
         poller.guard_finalisation()
-    return submit(wrapped_requests, _Request(request, options.get("keep")), (), **options)
+    return submit_as(wrapped_requests, _Request(request, options.get("keep")), None, options)

@@ -10,20 +10,24 @@ import sys
 import threading
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from .._backend.placement import Placement, assigned
+from .._errors import ClosedError
+from .._native import mpi_lock
 from .._task import graph
 from .._task.failure import Report, add_note, watch_failures
 from .._task.loops import attach_running_loop, running_loop
 from .._task.protocols import current_rank
 from . import library
 from .collectives.local_ranks import LocalRanks
-from .collectives.mpi_collectives import MpiCollectives
 from .comm import Comm
-from .ending import Ending, linger
+from .ending import Ending
 from .endpoint import Endpoint, RankState
+from .ownership import this_coroutine
+from .processes import MAX_RANKS_PER_PROCESS, Processes
 from .rank_map import RankMap
 from .unawaited import UnawaitedFailures
 
@@ -53,8 +57,10 @@ def run(
     if inspect.iscoroutine(main):
         main.close()
         raise TypeError("aa.run calls main itself, with each rank's Comm; write aa.run(main)")
-    if operator.index(ranks_per_process) < 1:
-        raise ValueError(f"ranks_per_process must be 1 or more, not {ranks_per_process}")
+    if not 1 <= operator.index(ranks_per_process) <= MAX_RANKS_PER_PROCESS:
+        raise ValueError(
+            f"ranks_per_process must be from 1 to {MAX_RANKS_PER_PROCESS}, not {ranks_per_process}"
+        )
     with watch_failures() as failures:
         job: _Job[T] = _Job(ranks_per_process, failures)
         return job.run(lambda comm: main(comm, *args), loop_factory)
@@ -64,32 +70,32 @@ class _Job(Generic[T]):
     """This process's ranks."""
 
     def __init__(self, threads: int, failures: Report) -> None:
-        mpi_collectives, self._closing_comm, first, node_size = None, None, 0, 1
+        processes, self._closing_comm, first, node_size = None, None, 0, 1
         if (world := _world_with_peers()) is not None:
-            # These calls block, so they keep the poller out only if MPI cannot take both at once.
-            MPI = library.mpi()
-            with nullcontext() if MPI.Query_thread() == MPI.THREAD_MULTIPLE else graph.lock:
+            # These calls block, so they keep the pollers out only if MPI cannot take both at once.
+            with ExitStack() as locks:
+                for lock in () if library.is_ours_to_call() else (graph.lock, mpi_lock):
+                    locks.enter_context(lock)
                 _check_threads_agree(world, threads)
-                node = world.Split_type(MPI.COMM_TYPE_SHARED, key=world.rank)
+                node = world.Split_type(library.mpi().COMM_TYPE_SHARED, key=world.rank)
                 first, node_size = node.rank * threads, node.size
                 node.Free()
                 # Copies, so that the application's own use of the world never matches ours.
-                mpi_collectives, self._closing_comm = MpiCollectives(world.Dup()), world.Dup()
-        rank_map = RankMap.regular(
-            mpi_collectives.size if mpi_collectives else 1,
-            threads,
-            mpi_collectives.here if mpi_collectives else 0,
-        )
+                main, side, self._closing_comm = world.Dup(), world.Dup(), world.Dup()
+            with graph.lock:
+                processes = Processes(main, side)
+        count, here = (processes.size, processes.here) if processes else (1, 0)
+        rank_map = RankMap.regular(count, threads, here)
         with graph.lock:
-            local_ranks = LocalRanks(rank_map, mpi_collectives)
-        self._endpoints = [
-            Endpoint(
-                local_ranks,
-                rank,
-                RankState(rank, Placement(first + slot, node_size * threads, threads)),
-            )
-            for slot, rank in enumerate(rank_map.local)
-        ]
+            local_ranks = LocalRanks(rank_map, processes)
+            self._endpoints = [
+                Endpoint(
+                    local_ranks,
+                    rank,
+                    RankState(rank, Placement(first + slot, node_size * threads, threads)),
+                )
+                for slot, rank in enumerate(rank_map.local)
+            ]
         rank_states = [endpoint.rank_state for endpoint in self._endpoints]
         self._ending = Ending(rank_states, failures, self._closing_comm)
         #: A failure that is never awaited can leave peers waiting. A single rank has none.
@@ -122,7 +128,7 @@ class _Job(Generic[T]):
             self._abandon()
             raise self._error
         if self._closing_comm is not None:
-            with graph.lock:
+            with graph.lock, mpi_lock:
                 self._closing_comm.Free()
         if self._clean_exit is not None:
             raise self._clean_exit
@@ -168,19 +174,22 @@ class _Job(Generic[T]):
             if self._error is not None:
                 return
             self._running[rank] = loop, task, released
-        loop.set_exception_handler(lambda loop, context: self._hear_of(rank, loop, context))
+        loop.set_exception_handler(partial(self._hear_of, rank, loop.get_exception_handler()))
         if self._unawaited is not None:
             self._unawaited.watch(rank, loop)
         attach_running_loop()
+        if endpoint.member.guard is not None:
+            endpoint.member.guard.lend_from(this_coroutine())
         try:
             result = await self._result_of(main(Comm._of(endpoint)))
+            self._ending.note_return(endpoint.rank_state)
             with self._lock:
                 self._results[rank] = result
                 is_last = len(self._results) == len(self._endpoints)
             if is_last:
                 await self._ending.finish()
                 self._tell_all(lambda task, released: released.set())
-            await linger(endpoint.rank_state, released)
+            await self._ending.linger(endpoint.rank_state, released)
         except asyncio.CancelledError:
             raise  # the runner turns it into KeyboardInterrupt, if that is what it was
         except BaseException as error:
@@ -195,11 +204,17 @@ class _Job(Generic[T]):
             self._clean_exit = leaving  # no failure, so the other ranks get to finish
             return None
 
-    def _hear_of(self, rank: int, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    def _hear_of(
+        self, rank: int, handler: Any, loop: asyncio.AbstractEventLoop, context: dict[str, Any]
+    ) -> None:
         """An asyncio task that failed unawaited may have left the peers waiting."""
+        error = context.get("exception")
         is_news = self._error is None and not self._is_over
-        if is_news and isinstance(context.get("future"), asyncio.Task) and "exception" in context:
-            self._fail(rank, context["exception"])
+        is_late = rank in self._results and isinstance(error, ClosedError)
+        if is_news and error and not is_late and isinstance(context.get("future"), asyncio.Task):
+            self._fail(rank, error)
+        elif handler is not None:
+            handler(loop, context)
         else:
             loop.default_exception_handler(context)
 
@@ -226,9 +241,12 @@ def _world_with_peers() -> Any:
     if not library.is_in_job():
         return None
     library.mpi()  # starting MPI is slow, and needs no lock
-    with graph.lock:
+    with graph.lock, mpi_lock:
         world = library.world()
-        return world if world.size > 1 else None
+        if world.size == 1:
+            return None
+        library.started_mpi()
+        return world
 
 
 def _check_threads_agree(world: Any, threads: int) -> None:

@@ -37,6 +37,12 @@ def gpu_of(array: Array) -> Backend | None:
     return None if isinstance(array, np.ndarray) else cast(Backend, array_ref(array).device)
 
 
+def context_of(array: Array | None) -> Any:
+    """What must be current on a thread that gives `array` to MPI; None for a host array."""
+    gpu = None if array is None else gpu_of(array)
+    return gpu and gpu.context
+
+
 def buffer(
     gpu: Backend | None, shape: tuple[int, ...], dtype: np.dtype[Any], *, on_device: bool = False
 ) -> Array:
@@ -72,12 +78,12 @@ def copy(dst: Array, src: Array) -> Steps[None]:
 
 
 def is_passable(array: Array, takes_device: bool) -> bool:
-    """Whether a transport can be given the array itself."""
+    """Whether an engine can be given the array itself."""
     return bool(array.flags.c_contiguous) and (takes_device or isinstance(array, np.ndarray))
 
 
 def passable(array: Array, takes_device: bool, *, detach: bool = False) -> Steps[Array]:
-    """The values of `array` in C order, where a transport can read them. `detach` always copies."""
+    """The values of `array` in C order, where an engine can read them. `detach` always copies."""
     if not detach and is_passable(array, takes_device):
         return array
     staged = buffer(gpu_of(array), array.shape, array.dtype, on_device=takes_device)

@@ -32,6 +32,7 @@ def describe_mpi() -> list[str]:
 
 def _ask() -> list[str]:
     try:
+        library.started_mpi()
         library.world()
     except CommError as error:
         return f"MPI is not available: {error}".splitlines()

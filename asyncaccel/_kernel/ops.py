@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,11 @@ class Op:
         return hash(self._definition())
 
     def _definition(self) -> tuple[Any, ...]:
-        return type(self), self.combine, repr(self.identity)
+        combine: Any = self.combine
+        if isinstance(combine, FunctionType) and not (combine.__closure__ or combine.__defaults__):
+            # A lambda in a loop is a new function each time, with the same code.
+            combine = combine.__code__, id(combine.__globals__)
+        return type(self), combine, repr(self.identity)
 
     def result_dtype(self, dtype: DTypeLike) -> np.dtype[Any]:
         """The dtype that a reduction of `dtype` values gives."""

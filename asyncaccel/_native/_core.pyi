@@ -3,10 +3,10 @@
 import enum
 import logging
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from types import CodeType
-from typing import Any, TypeVar, final
+from typing import Any, Self, TypeVar, final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -61,8 +61,11 @@ class Operation:
     has_unknown_accesses: bool
     is_thread_bound: bool
     prerequisites: _Tasks
+    guard: GuardState | None
     @property
     def outside_order(self) -> OutsideOrder | None: ...
+    def as_program(self) -> Operation | None: ...
+    def failed(self, task: Task[Any], error: BaseException) -> None: ...
     @property
     def label(self) -> str: ...
     def start(self, task: Task[Any]) -> None: ...
@@ -155,6 +158,8 @@ class TaskInfo:
     @property
     def is_on_device(self) -> bool: ...
     @property
+    def may_wait_for_peer(self) -> bool: ...
+    @property
     def waits_for_room(self) -> bool: ...
     @property
     def value(self) -> Any: ...
@@ -201,7 +206,6 @@ def new_task(
 def recorded_task(
     kind: type[_AnyTask], operation: Operation, group: Group, name: str | None
 ) -> _AnyTask: ...
-def finished(group: Group, name: str, value: _T) -> Task[_T]: ...
 def source_line(code: CodeType, offset: int) -> str: ...
 def name_of(task: Task[Any]) -> str: ...
 def describe(task: Task[Any]) -> str: ...
@@ -224,7 +228,6 @@ def is_parked() -> bool: ...
 def shut_down() -> None: ...
 def is_closed() -> bool: ...
 def submit(task: Task[Any], order: _Tasks, after: _Tasks) -> None: ...
-def submit_started(task: Task[Any]) -> None: ...
 def submit_drain(task: Task[Any], group: Group) -> None: ...
 def assign(task: Task[Any], executor: Executor, priority: int | None = None) -> None: ...
 def measure(task: Task[Any]) -> None: ...
@@ -262,7 +265,7 @@ def wakeup_descriptor() -> int: ...
 def clear_wakeup() -> None: ...
 def wait_for_notification(seen: int, seconds: float) -> None: ...
 def spin_on(task: Task[Any]) -> bool: ...
-def retry(test: Callable[[_T], bool], argument: _T, seconds: float) -> bool: ...
+def call_before_polling(call: Callable[[], None] | None) -> None: ...
 def end_turn_at(monotonic: float, may_spin: bool = False) -> None: ...
 
 # ---- arrays.pxi ----
@@ -307,7 +310,6 @@ def split_operands(
 ) -> tuple[list[Any], list[Any]]: ...
 def fill_item(value: object, dtype: DTypeLike | None) -> NDArray[Any]: ...
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]: ...
-def plain_bytes(array: object, out: object = ...) -> int: ...
 
 # ---- template.pxi ----
 
@@ -327,6 +329,7 @@ class Command: ...
 
 @final
 class Template:
+    reduction: Any
     def __init__(
         self,
         label: str,
@@ -337,6 +340,7 @@ class Template:
         conversions: Iterable[Conversion] = (),
         scratch: Iterable[Scratch] = (),
         decode: Callable[..., object] | None = None,
+        reduction: object = None,
         fails_late: bool = False,
         max_count: int = ...,
         build: Callable[[], Template] | None = None,
@@ -410,7 +414,13 @@ class Binder:
         self, dst: object, src: object, *, fresh: bool = False, result: object = None
     ) -> Operation: ...
     def copy_rows(
-        self, dst: object, src: object, *, dst_rows: object = None, src_rows: object = None
+        self,
+        dst: object,
+        src: object,
+        *,
+        dst_rows: object = None,
+        src_rows: object = None,
+        op: object = None,
     ) -> Operation: ...
     def fill(self, array: object, value: object, *, is_raw: bool = False) -> Operation: ...
 
@@ -453,6 +463,7 @@ class Routine:
     ) -> None: ...
 
 COPY: Routine
+ACCUMULATE: Routine
 
 @final
 class CpuCommand(Command):
@@ -595,3 +606,248 @@ class Submitter:
         detached: bool = False,
         essential: bool = False,
     ) -> Task[Any]: ...
+
+# ---- requests.pxi ----
+
+MPI_FUNCTIONS: list[str]
+MAX_CELLS: int
+LABEL_BYTES: int
+RANK_BITS: int
+
+class RequestKind(enum.IntEnum):
+    TURN = ...
+    SEND = ...
+    RECEIVE = ...
+    COLLECTIVE = ...
+    FOREIGN = ...
+
+class RequestError(enum.IntEnum):
+    MPI_ERROR = ...
+    CANCELLED = ...
+    BROKEN = ...
+    MISFIT = ...
+    DISAGREEMENT = ...
+    OUT_OF_MEMORY = ...
+    UNMATCHED = ...
+    FINALISED = ...
+
+def set_mpi_table(
+    functions: Sequence[int | None], byte: int, any_source: int, any_tag: int, *layout: int
+) -> None: ...
+def set_max_count(count: int) -> None: ...
+
+@final
+class MpiLock:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+mpi_lock: MpiLock
+
+def poll_requests() -> None: ...
+def owes_peers() -> bool: ...
+def leave_mpi(for_good: bool) -> None: ...
+
+@final
+class Communicator:
+    def __init__(
+        self, main: int, rank: int, size: int, first_body_tag: int, max_tag: int
+    ) -> None: ...
+    def set_side(self, side: int) -> None: ...
+    def count_messages(self, sent: int) -> int: ...
+
+@final
+class Signature:
+    def __init__(
+        self, keys: Sequence[int], texts: Sequence[str], fields: Sequence[object], *reduction: int
+    ) -> None: ...
+
+@final
+class RequestSpec:
+    kind: RequestKind
+    comm: Communicator | None
+    order: PostingOrder | None
+    endpoint: Any
+    detail: Any
+    peer: int
+    tag: int
+    peer_depends_on_it: bool
+    def __init__(
+        self,
+        kind: RequestKind,
+        comm: Communicator | None = None,
+        peer: int = 0,
+        tag: int = 0,
+        nbytes: int = 0,
+        *,
+        order: PostingOrder | None = None,
+        endpoint: EndpointState | None = None,
+        detail: object = None,
+        peer_depends_on_it: bool = False,
+        on_wire: tuple[int, int] | None = None,
+        source: int = 0,
+        label: bytes = b"",
+        item_bytes: int = 1,
+        signature: Signature | None = None,
+        gpu: Context | None = None,
+        on_side: bool = False,
+        is_checked: bool = False,
+        is_body: bool = False,
+        header_only: bool = False,
+        must_fill: bool = False,
+        in_background: bool = False,
+    ) -> None: ...
+
+@final
+class PostingOrder:
+    last: dict[tuple[int, int], Request]
+    def __init__(self, size: int, by_tag: bool) -> None: ...
+    def set_broken(self, is_broken: bool) -> None: ...
+
+def patterns_overlap(first: tuple[int, int], second: tuple[int, int]) -> bool: ...
+
+class Request:
+    spec: RequestSpec
+    owner: Task[Any]
+    error: BaseException | None
+    is_discarded: bool
+    has_begun: bool
+    awaits_turn: bool
+    has_ended: bool
+    is_unposted: bool
+    was_cancelled: bool
+    begun_at: float
+    failure: tuple[int, int]
+    owner_references: int
+    header: tuple[int, int, int, int, bytes, int]
+    inline_body: bytes
+    disagreement: list[str]
+    def __init__(self, spec: RequestSpec, owner: Task[Any] | None = None) -> None: ...
+    def start(
+        self,
+        callback: Callable[[Self], object] | None,
+        data: object = None,
+        result: object = None,
+        keep: object = None,
+        handle: int = 0,
+    ) -> None: ...
+    def end_turn(self) -> None: ...
+    def cancel(self) -> bool: ...
+    def abandon(self, callback: Callable[[Self], object]) -> None: ...
+    @property
+    def is_unmatched(self) -> bool: ...
+    def is_behind(self, earlier: Request) -> bool: ...
+
+# ---- program.pxi ----
+
+class StepKind(enum.IntEnum):
+    KERNEL = ...
+    COPY_STEP = ...
+    BEGIN = ...
+    AWAIT = ...
+    TAKE_BUFFER = ...
+    RETURN_BUFFER = ...
+
+def configure_programs(program: type[Program], ticket: type[Request], status: type) -> None: ...
+
+@final
+class Buffers:
+    def __init__(self, nbytes: int) -> None: ...
+
+@final
+class Copy:
+    def __init__(self, work: Work) -> None: ...
+
+@final
+class Plan:
+    steps: tuple[Any, ...]
+    specs: tuple[RequestSpec, ...]
+    endpoints: tuple[Any, ...]
+    base_count: int
+    accesses: Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]]
+    explain: Callable[[Sequence[Any]], str | None] | None
+    timeout: float | None
+    guard: GuardState | None
+    bytes_moved: int
+    cancellable: bool
+    replayable: bool
+    def __init__(
+        self,
+        label: str,
+        steps: Iterable[tuple[object, ...]],
+        base_count: int,
+        accesses: Callable[[Sequence[Any]], tuple[Sequence[Any], Sequence[Any]]],
+        side: CpuExecutor,
+        **options: object,
+    ) -> None: ...
+    def bind(
+        self, arrays: Iterable[object], out: object = None, kernel: Work | None = None
+    ) -> Program: ...
+    def repeat(self, bases: list[Any], kernels: tuple[Work, ...], passes: int) -> Program: ...
+
+class Program(Operation):
+    plan: Plan
+    bases: list[Any]
+    kernels: tuple[Work, ...]
+
+@final
+class Run:
+    requests: list[Any]
+    only_sends: bool
+    position: tuple[int, int]
+    def withdraw_job(self) -> bool: ...
+    def stop(self) -> bool: ...
+    def pass_to(self, heir: Task[Any]) -> None: ...
+    def retire(self, task: Task[Any]) -> None: ...
+
+def run_of(task: Task[Any]) -> Run | None: ...
+
+@final
+class Plans:
+    def clear(self) -> None: ...
+    def bind(
+        self,
+        describe: Callable[..., Operation],
+        owner: object,
+        arrays: tuple[object, ...],
+        params: tuple[object, ...],
+        options: Mapping[str, object],
+        out: object = None,
+    ) -> Operation: ...
+    def bind_reduction(
+        self,
+        describe: Callable[..., Operation],
+        owner: object,
+        queue: Submitter,
+        local: Operation,
+        op: object,
+        out: object,
+    ) -> Operation: ...
+
+class EndpointState:
+    group: Group
+    tickets: dict[Task[Any], Sequence[Any]]
+    plans: Plans
+    is_closed: bool
+    is_broken: bool
+    generation: int
+    def __init__(self, group: Group) -> None: ...
+    def submit(self, operation: Operation, options: Mapping[str, object]) -> Task[Any]: ...
+
+def submit_as(
+    group: Group, operation: Operation, executor: Executor | None, options: Mapping[str, object]
+) -> Task[Any]: ...
+def configure_guards(
+    latest_call_variable: ContextVar[int],
+    numbers: Iterable[int],
+    get_running_loop: Callable[[], object],
+    get_current_task: Callable[..., object],
+) -> None: ...
+def calling_line() -> str | None: ...
+
+class GuardState:
+    holder: weakref.ref[Any] | None
+    latest_call: int
+    first_call_of_turn: int
+    awaits_census: bool
+    place: str | None
+    def claim(self) -> None: ...

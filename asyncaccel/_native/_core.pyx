@@ -15,7 +15,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport INT32_MAX, INT64_MAX, int32_t, int64_t, uint8_t, uint64_t, uintptr_t
-from libc.stdlib cimport getenv as c_getenv, llabs
+from libc.stdlib cimport free, getenv as c_getenv, llabs
 from libc.string cimport memcpy, memset
 
 from .externs cimport *
@@ -52,6 +52,8 @@ include "cuda.pxi"
 include "cuda_context.pxi"
 include "cuda_stream.pxi"
 include "submit.pxi"
+include "requests.pxi"
+include "program.pxi"
 
 
 def getenv(str name not None):
@@ -63,14 +65,17 @@ def getenv(str name not None):
 cdef start_runtime():
     aa_worker_reset()
     aa_pool_reset()
+    aa_requests_reset()
     if not aa_wakeup_open():
         PyErr_SetFromErrno(OSError)
 
 
 def reset_after_fork():
     """Forget the parent's threads and jobs, and fail its tasks."""
-    global fork_generation
+    global fork_generation, has_mpi, pending_programs
     fork_generation += 1
+    has_mpi, pending_programs = False, 0
+    to_yield.clear()
     start_runtime()
     reset_lock(PyThread_get_thread_ident())
     disown_tasks()

@@ -217,25 +217,3 @@ cpdef cnp.dtype checked_dtype(dtype):
             f"of 1 to {MAX_ITEM_BYTES} bytes, without Python objects"
         )
     return checked
-
-
-cdef Py_ssize_t contiguous_bytes(value) noexcept:
-    if not cnp.PyArray_CheckExact(value) or not cnp.PyArray_IS_C_CONTIGUOUS(value):
-        return 0
-    is_plain = not cnp.PyDataType_FLAGS((<cnp.ndarray>value).descr) & NPY_ITEM_REFCOUNT
-    return cnp.PyArray_NBYTES(value) if is_plain else 0
-
-
-def plain_bytes(array, out=...):
-    """The size of a C-contiguous NumPy array without objects; 0 for anything else.
-
-    Also 0 if `out` is given and is not such an array too, writable, alike and apart from it.
-    """
-    cdef Py_ssize_t size = contiguous_bytes(array)
-    if not size or out is ...:
-        return size
-    if not contiguous_bytes(out) or not cnp.PyArray_ISWRITEABLE(out):
-        return 0
-    cdef cnp.ndarray x = array, y = out
-    is_alike = x.descr is y.descr and cnp.PyArray_SAMESHAPE(x, y)
-    return size if is_alike and (x.data + size <= y.data or y.data + size <= x.data) else 0

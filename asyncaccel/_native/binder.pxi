@@ -424,11 +424,11 @@ cdef class Binder:
         check_writable(to)
         return self.bind_copy(to, source, [], size_of(to), fresh, result)
 
-    def copy_rows(self, dst, src, *, dst_rows=None, src_rows=None):
+    def copy_rows(self, dst, src, *, dst_rows=None, src_rows=None, op=None):
         """`dst[dst_rows] = src[src_rows]` in one kernel; no rows means all of them, in order.
 
         The rows are contiguous int64 arrays. All four are on the device or `pinned`, and the two
-        sides do not share elements. Nothing is checked.
+        sides do not share elements. With `op` and rows, it combines instead. Nothing is checked.
         """
         cdef ArrayRef to = array_ref(dst)
         cdef int64_t count = size_of(to)
@@ -436,9 +436,11 @@ cdef class Binder:
         if rows is None:
             return self.bind_copy(to, array_ref(src), [], count, False, None)
         count = count // to.shape[0] * len(rows) if count else 0
-        return self.bind_copy(to, array_ref(src), [dst_rows, src_rows], count, False, None)
+        return self.bind_copy(to, array_ref(src), [dst_rows, src_rows], count, False, None, op)
 
-    cdef bind_copy(self, ArrayRef dst, ArrayRef src, list rows, int64_t count, bint fresh, result):
+    cdef bind_copy(
+        self, ArrayRef dst, ArrayRef src, list rows, int64_t count, bint fresh, result, op=None
+    ):
         cdef int64_t[ITEM_WORD] words
         cdef uint64_t low, high, other_low, other_high
         cdef list arrays = [dst.owner, src.owner]
@@ -458,12 +460,15 @@ cdef class Binder:
         if rows or may_overlap or not dst.flags & src.flags & C_CONTIGUOUS:
             alignment = (words[DST_WORD] | words[SRC_WORD]) & 7
             key += dst.shape, dst.strides, src.strides, alignment, row_count
+        if op is not None:
+            key += op, dst.dtype
         lowered = self.templates.get(key)
         if not is_usable(lowered, count):
-            lowered = self.lower_copy(
-                dst.at(words[DST_WORD]), src.at(words[SRC_WORD]), row_count, may_overlap, fresh,
-                result,
-            )
+            to, source = dst.at(words[DST_WORD]), src.at(words[SRC_WORD])
+            if op is None:
+                lowered = self.lower_copy(to, source, row_count, may_overlap, fresh, result)
+            else:
+                lowered = self.lower_accumulate(to, source, row_count, op)
             remember(self.templates, key, lowered)
         is_foreign = self.is_foreign(dst) or self.is_foreign(src)
         return make_work(lowered, arrays, words, ITEM_WORD, result, is_foreign)

@@ -22,7 +22,7 @@ cdef class Routine:
         return self.code.exception(error)
 
 
-COPY = Routine(<uintptr_t>aa_copy)
+COPY, ACCUMULATE = Routine(<uintptr_t>aa_copy), Routine(<uintptr_t>aa_accumulate)
 cdef aa_routine run_graph = aa_routine(aa_run_graph, NULL, 0, -1)
 
 

@@ -3,7 +3,6 @@
 
 #: Jobs that were taken from the workers, and whose tasks have yet to be finished.
 cdef aa_job *ended_jobs
-cdef int64_t pending_jobs
 
 
 @cython.final
@@ -102,7 +101,6 @@ cdef class Executor:
 
 cdef submit_job(Worker worker, TaskState task, aa_work work, int priority, bint essential):
     """Give `worker` the task's job, behind the jobs of its predecessors."""
-    global pending_jobs
     cdef Py_ssize_t count = count_of(task.predecessors), used = 0, k
     cdef aa_edge *edges = &task.edge
     cdef TaskState earlier
@@ -116,10 +114,10 @@ cdef submit_job(Worker worker, TaskState task, aa_work work, int priority, bint 
         if earlier.has_job:
             edges[used].job = &earlier.job
             used += 1
+            task.flags |= earlier.flags & BEHIND_PEER
     task.job.work, task.job.worker = work, worker.worker
     task.job.priority, task.job.essential = priority, essential
     task.has_job = True
-    pending_jobs += 1
     # The job keeps the task alive, so the cycle collector would search a long backlog in vain.
     Py_INCREF(task)
     PyObject_GC_UnTrack(<void *>task)
@@ -132,20 +130,19 @@ cdef Py_ssize_t JOB_OFFSET = <char *>&sample_task.job - <char *><PyObject *>samp
 
 cdef reap():
     """End the tasks whose jobs have ended, each after those that it depended on."""
-    global ended_jobs, pending_jobs
+    global ended_jobs
     cdef TaskState task
     if ended_jobs == NULL:
         ended_jobs = aa_reap()
     while ended_jobs != NULL:
         task = <TaskState><PyObject *>(<char *>ended_jobs - JOB_OFFSET)
         ended_jobs = ended_jobs.right
-        pending_jobs -= 1
         PyObject_GC_Track(<void *>task)
         Py_DECREF(task)
         if task.flags & HAS_EDGE_ARRAY:
             PyMem_Free(task.edge.next)
         try:
-            finish_job(task)
+            finish_program(task) if task.job.is_program else finish_job(task)
         finally:
             task.has_job = False
             release_issued(task)
@@ -171,11 +168,13 @@ cdef finish_job(TaskState task):
 
 
 def has_pending_jobs():
-    """Whether any device has work of ours."""
-    return pending_jobs > 0
+    """Whether any device has work of ours that waits for no peer."""
+    return aa_has_runnable_jobs() or aa_has_ended_jobs() or ended_jobs != NULL
 
 
 def halt(double seconds):
     """Start no more jobs, and wait so long for the running ones."""
     with nogil:
         aa_halt(<int64_t>(seconds * 1e9))
+    if has_mpi:  # mpi4py finalises it after the interpreter has gone
+        leave_mpi(True)

@@ -2,15 +2,17 @@
 
 cimport numpy as cnp
 from cpython.object cimport PyObject
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 
 
 cdef extern from "runtime/runtime.h" nogil:
-    const int64_t AA_SPIN_NS, AA_BUSY_NS, AA_NO_THREAD, AA_NO_MEMORY, AA_WITHDRAWN
+    const int64_t AA_SPIN_NS, AA_BUSY_NS, AA_POLL_BUSY_NS, AA_NO_THREAD, AA_NO_MEMORY, AA_WITHDRAWN
 
     int64_t aa_now()
     bint aa_spin_again(int64_t began, int64_t limit)
     int aa_busy_cores()
+    bint aa_are_cores_busy()
+    void aa_set_own_cores(int)
 
     bint aa_wakeup_open()
     int aa_wakeup_descriptor()
@@ -58,7 +60,7 @@ cdef extern from "runtime/runtime.h" nogil:
         int64_t error, started, ended
         int32_t priority
         int status
-        bint essential, notifies
+        bint essential, notifies, is_program
 
     ctypedef struct aa_edge:
         aa_job *job
@@ -80,8 +82,14 @@ cdef extern from "runtime/runtime.h" nogil:
     aa_job *aa_reap()
     bint aa_halt(int64_t timeout)
     bint aa_has_ended(aa_job *)
+    bint aa_has_ended_jobs()
+    bint aa_has_runnable_jobs()
+    bint aa_has_light_jobs()
+    void aa_run_light_jobs()
+    bint aa_is_driven()
 
     int64_t aa_copy(const void *, int64_t, int64_t, void *)
+    int64_t aa_accumulate(const void *, int64_t, int64_t, void *)
 
     ctypedef struct aa_await_words:
         int (*query)(void *) noexcept nogil
@@ -111,6 +119,125 @@ cdef extern from "runtime/cpu_graph.h" nogil:
     bint aa_withdraw_graph_launch(aa_graph_launch *)
 
 
+cdef extern from "runtime/requests.h" nogil:
+    enum:
+        AA_ANY, AA_LABEL_BYTES, AA_TEXT_BYTES, AA_MAX_CELLS, AA_RANK_BITS, AA_MAX_SPARES
+        AA_COPY_WORDS, AA_TURN, AA_SEND, AA_RECEIVE, AA_COLLECTIVE, AA_FOREIGN
+        AA_NOT_BEGUN, AA_READY, AA_POSTED, AA_ENDED
+        AA_MPI_ERROR, AA_CANCELLED, AA_BROKEN, AA_MISFIT, AA_DISAGREEMENT, AA_OUT_OF_MEMORY
+        AA_UNMATCHED, AA_FINALISED
+        AA_KERNEL, AA_COPY, AA_BEGIN, AA_AWAIT, AA_TAKE_BUFFER, AA_RETURN_BUFFER
+    const int64_t AA_REQUEST_FAILED
+
+    ctypedef uintptr_t aa_handle
+    ctypedef bint aa_flag
+
+    ctypedef struct aa_mpi_table:
+        aa_handle byte
+        int any_source, any_tag, handle_bytes, source_offset, tag_offset, max_count
+        int (*push_context)(void *) noexcept nogil
+        int (*pop_context)(void **) noexcept nogil
+
+    aa_mpi_table aa_mpi
+
+    ctypedef struct aa_header:
+        int64_t bytes
+        int32_t source, dest, tag, body_tag
+        char *label
+
+    ctypedef struct aa_field:
+        int32_t op
+        int32_t from_ "from"
+        int32_t to, count
+        int64_t offset, result_offset
+
+    ctypedef struct aa_signature:
+        uint64_t *keys
+        const char **texts
+        const aa_field *fields
+        int32_t field_count
+        int64_t count
+        aa_handle type, op
+
+    ctypedef struct aa_comm:
+        aa_handle main, side
+        int32_t rank, size, first_body_tag, body_tags
+        int64_t balance
+
+    ctypedef struct aa_request_spec:
+        int32_t kind, peer, tag
+        aa_comm *comm
+        aa_header header
+        int64_t item_bytes
+        const aa_signature *signature
+        void *context
+        bint on_side, is_checked, is_body, header_only, must_fill, in_background
+
+    ctypedef struct aa_link:
+        pass
+
+    ctypedef struct aa_request:
+        const aa_request_spec *spec
+        char *data
+        char *result
+        char *packet
+        const aa_flag *is_broken
+        bint has_passed, is_over, is_abandoned, reports, is_reported
+        int state, error, mpi_error
+        aa_handle *handles
+        aa_header received
+        int64_t begun_at
+        aa_request *next_report
+
+    bint aa_is_unmatched(const aa_request *)
+    void aa_lock_mpi()
+    bint aa_try_lock_mpi()
+    void aa_unlock_mpi(bint notifies)
+    void aa_follow(aa_request *, aa_link *, aa_request *earlier)
+    void aa_begin(aa_request *)
+    bint aa_cancel(aa_request *)
+    void aa_yield_turn(aa_request *)
+    void aa_end_request(aa_request *, int error)
+    aa_request *aa_take_reports()
+    bint aa_owes_peers()
+    void aa_leave_mpi(bint for_good)
+    bint aa_has_reports()
+    bint aa_has_requests()
+    void aa_poll_requests(bint notifies)
+    bint aa_is_eager()
+    void aa_requests_reset()
+
+    ctypedef struct aa_buffers:
+        int64_t bytes
+        char **spares
+
+    ctypedef struct aa_address:
+        int32_t base
+        int64_t offset
+
+    ctypedef struct aa_step:
+        int32_t kind, index
+        bint is_heavy
+        aa_address *addresses
+        aa_work copy
+        int64_t *words
+        aa_buffers *buffers
+
+    ctypedef struct aa_program:
+        const aa_step *steps
+        int32_t step_count, at
+        int64_t passes
+        int64_t pass_ "pass"
+        char **bases
+        const aa_work *kernels
+        aa_request **last_requests
+        aa_request **earlier_requests
+        aa_job *job
+        aa_worker *spare_worker
+
+    bint aa_stop_program(aa_program *)
+
+
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
@@ -124,6 +251,7 @@ cdef extern from "Python.h":
     bint Py_IsInitialized()
     int PyErr_SetInterruptEx(int number)
 
+    Py_ssize_t Py_REFCNT(PyObject *)
     void Py_SET_SIZE(object, Py_ssize_t)
     bint PyObject_IS_GC(object)
     void PyObject_GC_Track(void *)

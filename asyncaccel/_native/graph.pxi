@@ -177,13 +177,6 @@ def submit(TaskState task not None, tuple order not None, tuple after not None):
     add_task(task, order, after)
 
 
-def submit_started(TaskState task not None):
-    """Add a task that follows nothing, and whose work the caller has begun."""
-    submit(task, (), ())
-    set_state(task, STARTED)
-    task.has_started = True
-
-
 def submit_drain(TaskState task not None, Group group not None):
     """Add a task that follows all the unfinished tasks of `group`.
 
@@ -275,9 +268,12 @@ def suspend(TaskState task not None, TaskState until not None, resume):
 cdef advance_ready():
     cdef Py_ssize_t done = 0
     interruption = None
-    while done < PyList_GET_SIZE(ready):
-        done += 1
+    while done < PyList_GET_SIZE(ready) or has_request_news():
         try:
+            if done == PyList_GET_SIZE(ready):
+                deliver_request_news()
+                continue
+            done += 1
             advance(<TaskState>ready[done - 1])
         except BaseException as error:  # a signal's: the other tasks must still start
             interruption = error
@@ -317,7 +313,7 @@ cdef inline bint can_wait_on_device(TaskState task, TaskState earlier) except -1
         return False
     if task.state != HELD or task.resolved:
         return False
-    if not isinstance(task.operation, Work) and not task.operation.on_device:
+    if not isinstance(task.operation, (Work, Program)) and not task.operation.on_device:
         return False
     return task.executor is not None and task.executor.kind is earlier.executor.kind
 
@@ -558,6 +554,9 @@ cdef resolve_badly(TaskState task, Failure failure, error):
         task.predecessors, task.cursor = as_tuple(task.predecessors)[:task.ordered], 0
         ready.append(task)
         task.operation.ended_early(task)
+    elif task.has_job and task.job.is_program and not (<Run>task.callback).only_sends:
+        (<Run>task.callback).stop()
+        task.operation.ended_early(task)
     # What is sure never to run lets go of its arrays now, as its turn may be far off.
     if not task.has_started or (isinstance(task.operation, Work) and withdraw_job(task)):
         if task.group.listener is not None:
@@ -610,7 +609,7 @@ cdef end_early(list in_place, list at_once, Failure failure, error):
 
 cdef disown_tasks():
     """Fail the parent's unfinished tasks without telling their operations, which stay with it."""
-    global ended_jobs, pending_jobs
+    global ended_jobs
     cdef Group group
     cdef TaskState task
     failure = Failure(inherited("the task"), "a task of the parent process", seen=True)
@@ -626,7 +625,7 @@ cdef disown_tasks():
     busy_groups.clear()
     bound_tasks.clear()
     ready.clear()
-    ended_jobs, pending_jobs = NULL, 0
+    ended_jobs = NULL
 
 
 # ---- waiters ----

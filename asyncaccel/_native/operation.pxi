@@ -43,6 +43,8 @@ cdef class Operation:
     prerequisites = ()
     #: The order of a communicator in which its tasks take a place as they are submitted.
     outside_order = None
+    #: Tells whether the calling coroutine may submit it: `claim` raises if it may not.
+    guard = None
 
     @property
     def label(self):
@@ -76,6 +78,10 @@ cdef class Operation:
         """The same as device work that is ready to be part of a device's graph, if it can be."""
         return None
 
+    def as_program(self):
+        """The same as a program of the C runtime, if it is communication that can be."""
+        return None
+
     def joins(self):
         """The tasks, or whole groups, that it stands for, even those that have ended."""
         return ()
@@ -97,6 +103,9 @@ cdef class Operation:
 
     def ended_early(self, task):
         """Hear that the task was skipped or withdrawn."""
+
+    def failed(self, task, error):
+        """Hear that the task's program has failed, before the task does."""
 
     def lost_last_waiter(self, task):
         """Hear that the task's only await was cancelled, and that nothing depends on it."""

@@ -11,12 +11,17 @@ cdef double NAP_SECONDS = 50e-6, CROWDED_EAGER_SECONDS = 0.0005
 #: just before the reply. So it is left out, up to a limit.
 cdef int64_t BARE_YIELD_NS = 4_000, MOST_UNCOUNTED_NS = 175_000
 
-#: Functions for work whose end notifies nobody, such as MPI's. They run with the lock held, and say
-#: whether anything moved.
+#: While a worker polls, Python only looks in this often.
+cdef double DRIVEN_INTERVAL = 0.004
+
+#: Functions that look for what is no request of the runtime's, such as a message to probe for. They
+#: run with the lock held, and say whether anything moved.
 cdef dict pollers = {}
 cdef double eager_until
-#: This process's share of the cores, once the CPU backend has worked it out.
-cdef int own_cores = 1
+#: Withdraws what must not get a message. Called with the lock held, also before communicating.
+cdef object before_polling
+#: What `poll_delay` last said. Those who were told to poll less than is now needed get notified.
+cdef bint was_told_to_stop = True, was_told_to_pause = True
 
 
 cdef inline double now_seconds() noexcept:
@@ -25,28 +30,53 @@ cdef inline double now_seconds() noexcept:
 
 cpdef progress():
     """End the tasks whose jobs have ended, poll, and start what that makes ready."""
-    global eager_until
     lock_graph()
     try:
         if lock_depth == 1:  # or else a change may be half made
             reap()
+            if before_polling is not None:
+                before_polling()
             if pollers:
                 for poll in tuple(pollers):
                     if poll():
-                        eager_until = now_seconds() + EAGER_SECONDS
+                        note_news()
+            if aa_has_requests():
+                with nogil:
+                    aa_poll_requests(False)
+                reap()
     finally:
         unlock_graph()
 
 
+cdef inline void note_news() noexcept:
+    global eager_until
+    eager_until = now_seconds() + EAGER_SECONDS
+
+
+cdef void poll_eagerly() noexcept:
+    global was_told_to_stop, was_told_to_pause
+    note_news()
+    if was_told_to_pause:
+        was_told_to_stop = was_told_to_pause = False
+        aa_notify()
+
+
+cdef inline void start_timers() noexcept:
+    global was_told_to_stop
+    if was_told_to_stop:
+        was_told_to_stop = False
+        aa_notify()
+
+
 def start_polling(poll):
     """Call `poll` in every `progress`, eagerly at first. Call this again for each new request."""
-    global eager_until
-    cdef double now = now_seconds()
-    cdef bint must_tell = not pollers or now > eager_until
     pollers[poll] = None
-    eager_until = now + EAGER_SECONDS
-    if must_tell:
-        aa_notify()
+    poll_eagerly()
+
+
+def call_before_polling(call):
+    global before_polling
+    before_polling = call
 
 
 def stop_polling(poll):
@@ -55,17 +85,25 @@ def stop_polling(poll):
 
 def poll_delay():
     """How soon `progress` must be called again even without a notification, if at all."""
-    if not pollers:
+    global was_told_to_stop, was_told_to_pause
+    cdef bint has_requests = aa_has_requests()
+    was_told_to_stop, was_told_to_pause = not (pollers or has_requests or pending_programs), True
+    if was_told_to_stop:
         return None
+    if not pollers and (aa_is_driven() or not has_requests):
+        return DRIVEN_INTERVAL if has_requests else POLL_INTERVAL
     cdef double left = eager_until - now_seconds()
-    if aa_busy_cores() >= own_cores:
+    if aa_are_cores_busy():
         left -= EAGER_SECONDS - CROWDED_EAGER_SECONDS
-    return 0.0 if left > 0 else POLL_INTERVAL
+    elif has_requests and aa_is_eager():
+        left = EAGER_SECONDS
+    was_told_to_pause = left <= 0
+    return POLL_INTERVAL if was_told_to_pause else 0.0
 
 
 def pause_between_polls():
     """Leave the core to a peer or a kernel. A kernel gets little of it unless we really sleep."""
-    if aa_busy_cores() >= own_cores:
+    if aa_are_cores_busy():
         wait_for_notification(aa_notifications(), NAP_SECONDS)
     else:
         with nogil:
@@ -73,8 +111,8 @@ def pause_between_polls():
 
 
 def set_own_cores(int cores):
-    global own_cores
-    own_cores = cores
+    """Say what this process's share of the cores is."""
+    aa_set_own_cores(cores)
 
 
 def busy_cores():
@@ -109,7 +147,7 @@ cpdef wait_for_notification(uint64_t seen, double seconds):
 
 # ---- spinning ----
 
-cdef inline int64_t uncounted_after(int64_t uncounted, int64_t pause_began) noexcept:
+cdef inline int64_t uncounted_after(int64_t uncounted, int64_t pause_began) noexcept nogil:
     cdef int64_t paused = aa_now() - pause_began
     return min(uncounted + paused, MOST_UNCOUNTED_NS) if paused > BARE_YIELD_NS else uncounted
 
@@ -119,7 +157,13 @@ cpdef bint spin_on(TaskState task) except -1:
     cdef int64_t began = aa_now(), uncounted = 0, before
     cdef bint again = True
     while not task.resolved and again and aa_now() - began < AA_SPIN_NS + uncounted:
-        if pollers:
+        if task.has_job and aa_has_ended(&task.job):
+            progress()
+        elif task.has_job and aa_has_requests() and not pollers:
+            with nogil:
+                again = poll_for_job(&task.job, began)
+            progress()
+        elif pollers or aa_has_requests():
             progress()
             if not task.resolved:
                 before = aa_now()
@@ -151,18 +195,21 @@ cdef bint spin_on_job(aa_job *job) noexcept:
     return again
 
 
-def retry(test, argument, double seconds):
-    """Call `test(argument)` until it is true: for `seconds` of our own, or less beside a kernel."""
-    cdef int64_t began = aa_now(), limit = <int64_t>(seconds * 1e9), uncounted = 0, before
-    while not test(argument):
-        before = aa_now()
-        if aa_busy_cores():  # a yield would give the kernel a whole time slice
-            if before - began > AA_BUSY_NS:
+cdef bint poll_for_job(aa_job *job, int64_t began) noexcept nogil:
+    """Poll until the job has ended or Python has news. False if it is time to sleep instead."""
+    cdef int64_t uncounted = 0, now
+    aa_expect_wait()
+    while True:
+        aa_poll_requests(False)
+        if aa_has_ended(job) or aa_has_reports():
+            return True
+        now = aa_now()
+        if now - began > AA_POLL_BUSY_NS:
+            # Beside a kernel, a yield would give away a whole time slice.
+            if now - began > AA_SPIN_NS + uncounted or aa_are_cores_busy():
                 return False
-        elif not aa_spin_again(began, limit + min(uncounted, 6 * limit)):
-            return False
-        uncounted = uncounted_after(uncounted, before)
-    return True
+            sched_yield()
+            uncounted = uncounted_after(uncounted, now)
 
 
 # ---- awaiting ----

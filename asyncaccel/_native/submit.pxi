@@ -131,7 +131,13 @@ cdef class Submitter:
         cdef Group group = self._group
         tail = group.tail
         if not isinstance(task.operation, Work) and task.operation.is_message:
-            before = as_tuple(tail) if tail is None or isinstance(tail, TaskState) else tail
+            if tail is None:  # the commonest case needs no record of conflicts yet
+                if not task.flags & DETACHED:
+                    group.tail, task.flags = task, task.flags | LONE_MESSAGE
+                return None
+            if isinstance(tail, TaskState) and (<TaskState>tail).flags & LONE_MESSAGE:
+                tail = group.tail = self._place_message(tail, ())[0]
+            before = as_tuple(tail) if isinstance(tail, TaskState) else tail
             tail, order = self._place_message(task, before)
             if not task.flags & DETACHED:
                 group.tail = tail

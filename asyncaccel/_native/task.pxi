@@ -31,7 +31,7 @@ cdef class TaskState:
     #: None, one task or several; see `count_of`.
     cdef object predecessors, followers
     cdef dict waiters
-    #: Resumes a suspended task, or gives the result of an issued one.
+    #: Resumes a suspended task, or gives the result of an issued one. For a program, its `Run`.
     cdef object callback
     #: What its executor has: a Work on the CPU, and a PendingEvent on a stream.
     cdef object issued
@@ -69,6 +69,10 @@ cdef enum:
     #: A pending drain of its group follows it.
     DRAINED = 8
     HAS_EDGE_ARRAY = 16
+    #: Its job is a program, or was issued behind one, and so may wait for ever.
+    BEHIND_PEER = 32
+    #: A message that came to an idle queue, and is its tail by itself until another follows.
+    LONE_MESSAGE = 64
 
 
 cdef class Group(Report):
@@ -225,14 +229,6 @@ def recorded_task(type kind, Operation operation not None, Group group not None,
     return task
 
 
-def finished(Group group not None, name, value):
-    """A task for work that succeeded before anything could observe it."""
-    cdef TaskState task = make_task(task_type, no_operation, group, None, name)
-    group.submitted += 1
-    task.resolved, task.state, task.value = True, SETTLED, value
-    return task
-
-
 # A loop submits from the same places again and again.
 cdef object latest_own_code, latest_other_code
 
@@ -247,14 +243,18 @@ cdef bint is_our_code(code) except -1:
     return code is latest_own_code
 
 
-cdef note_origin(TaskState task):
+cdef inline note_origin(TaskState task):
+    task.code = calling_code(&task.offset)
+
+
+cdef calling_code(int32_t *offset):
     """Find the innermost call from outside the package."""
     cdef PyFrameObject *frame = PyEval_GetFrame()
     while frame != NULL:
         code = frame_code(frame)
         if not is_our_code(code):
-            task.code, task.offset = code, PyFrame_GetLasti(frame)
-            return
+            offset[0] = PyFrame_GetLasti(frame)
+            return code
         frame = PyFrame_GetBack(frame)
         if frame != NULL:
             Py_DECREF(<object>frame)  # the running call keeps it alive
@@ -327,7 +327,13 @@ cdef class TaskInfo:
     @property
     def is_on_device(self):
         """Whether its executor has work of it, or is being given some by `queue.call`."""
-        return bool(self.task.has_job) or self.task.issued is not None
+        is_program = self.task.job.is_program
+        return not is_program and (bool(self.task.has_job) or self.task.issued is not None)
+
+    @property
+    def may_wait_for_peer(self):
+        """Whether it is issued, and is communication or was issued behind some."""
+        return self.task.state == ISSUED and bool(self.task.flags & BEHIND_PEER)
 
     @property
     def waits_for_room(self):

@@ -57,13 +57,14 @@ cdef class Template:
         constants: Words that are the same in every call, as (position, bytes).
         conversions, scratch: Fill in further words.
         decode: Takes the scratch arrays after a run, and gives its result or raises.
+        reduction: The layout of the totals in its scratch, if other ranks are to add to them.
         fails_late: Only `decode` can tell whether it failed, so nothing may be issued behind it.
         max_count: A call with a larger count needs lowering again.
         build, prerequisites: For a template whose code is still being compiled, instead of all but
             the label and `written`. Once they have ended, `build` gives the real one or raises.
     """
 
-    cdef readonly object label
+    cdef readonly object label, reduction
     cdef readonly tuple commands, prerequisites
     cdef tuple constants, conversions, scratch
     cdef object written, decode, build
@@ -82,6 +83,7 @@ cdef class Template:
         conversions=(),
         scratch=(),
         decode=None,
+        reduction=None,
         bint fails_late=False,
         int64_t max_count=INT64_MAX,
         build=None,
@@ -93,6 +95,7 @@ cdef class Template:
         bint is_reusable=True,
     ):
         self.label, self.commands, self.written = label, tuple(commands), written
+        self.reduction = reduction
         self.constants, self.conversions = tuple(constants), tuple(conversions)
         self.scratch, self.decode, self.fails_late = tuple(scratch), decode, fails_late
         self.build, self.prerequisites, self.max_count = build, prerequisites, max_count

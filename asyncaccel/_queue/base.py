@@ -106,7 +106,8 @@ class BaseQueue(Submitter, ABC):
     def _finish_if_possible(self, task: Task[Any]) -> None:
         """What a blocking queue does after each submission."""
         with graph.lock:
-            is_held = self._obstacle and graph.info(self._obstacle).state == graph.State.HELD
+            facts = self._obstacle and graph.info(self._obstacle)
+            is_held = facts and (facts.state == graph.State.HELD or facts.may_wait_for_peer)
             if is_held and self._obstacle in graph.info(task).predecessors:
                 self._obstacle = task  # spares a long backlog from being searched again and again
                 return

@@ -25,7 +25,8 @@ class Ranks(Protocol):
     @property
     def size(self) -> int: ...
 
-    def _check_usable(self) -> None: ...
+    def _begin_collective(self) -> None:
+        """Raise unless the caller may submit one now."""
 
     def _reduce_across(
         self, queue: Any, local: Operation, op: Op | tuple[Op, ...], out: Any
@@ -100,7 +101,7 @@ class WorkMethods(BaseQueue):
                 )
             if isinstance(out, Task):
                 raise TypeError("with comm=, out= cannot be a Task; await it, and pass its result")
-            comm._check_usable()
+            comm._begin_collective()
         across = comm if comm is not None and comm.size > 1 else None
         local_out, is_partial = (None, True) if across else (out, False)
         call = (self._executor, kernel, extent, args, block, grain, 0, op, local_out, is_partial)

@@ -18,7 +18,6 @@ from .._native import (
     fail,
     fail_with,
     finish,
-    finished,
     follow,
     generation,
     info,
@@ -45,7 +44,6 @@ from .._native import (
     submissions,
     submit,
     submit_drain,
-    submit_started,
     suspend,
     withdraw,
 )
@@ -64,7 +62,6 @@ __all__ = [
     "fail",
     "fail_with",
     "finish",
-    "finished",
     "follow",
     "generation",
     "info",
@@ -92,7 +89,6 @@ __all__ = [
     "submissions",
     "submit",
     "submit_drain",
-    "submit_started",
     "suspend",
     "withdraw",
 ]
@@ -105,12 +101,13 @@ def is_settled(task: Task[Any]) -> bool:
 def ancestors(task: Task[Any]) -> Iterator[Task[Any]]:
     """The task, if unresolved, and the unsettled tasks that it waits for on the host.
 
-    What is before an issued task is issued too and needs nothing more of us, so it is left out.
+    What is before an issued task is issued too and needs nothing more of us, so it is left out,
+    unless it may be waiting for a peer.
     """
     visited, stack = {task}, [] if info(task).is_resolved else [task]
     while stack:
         yield (task := stack.pop())
-        if (facts := info(task)).state != State.ISSUED:
+        if (facts := info(task)).state != State.ISSUED or facts.may_wait_for_peer:
             for earlier in facts.predecessors:
                 if earlier not in visited and not is_settled(earlier):
                     visited.add(earlier)

@@ -173,6 +173,7 @@ def _warn_of_dropped_tasks() -> None:
             task
             for task in _local_tasks()
             if (facts := graph.info(task)).state == graph.State.HELD
+            or facts.may_wait_for_peer
             or (facts.operation.is_thread_bound and not facts.is_essential)
         ]
         first = held and graph.describe(held[0])

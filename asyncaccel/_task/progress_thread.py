@@ -28,6 +28,8 @@ class ProgressThread:
         self.checks: dict[Callable[[], None], None] = {}
         #: Objects whose destructor may block, to be dropped on a host thread at the next tick.
         self.deferred_frees: deque[object] = deque()
+        #: Whatever needs its checks to go on, even without tasks.
+        self._wakeful: set[object] = set()
         self._has_started = False
         self._has_ended = threading.Event()
         self._woken = threading.Event()
@@ -53,6 +55,15 @@ class ProgressThread:
             if self.deferred_frees and graph.is_parked() and not graph.is_closed():
                 self._wake()
 
+    def stay_awake(self, reason: object) -> None:
+        """Until `may_sleep`. The lock must be held."""
+        self._wakeful.add(reason)
+        if graph.is_parked() and not graph.is_closed():
+            self._wake()
+
+    def may_sleep(self, reason: object) -> None:
+        self._wakeful.discard(reason)
+
     def _run(self) -> None:
         try:
             self._serve()
@@ -70,7 +81,7 @@ class ProgressThread:
             with graph.lock:
                 self._woken.clear()
                 self._run_checks()
-                is_busy = graph.busy or _native.poll_delay() is not None
+                is_busy = graph.busy or self._wakeful or _native.poll_delay() is not None
                 quiet_ticks = 0 if is_busy else quiet_ticks + 1
                 parking = quiet_ticks > _TICKS_BEFORE_PARKING and not self._stopping
                 if parking:

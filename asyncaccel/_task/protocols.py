@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from .._native import Failure, Group
+    from .._native import Failure, Group, Operation
     from .task import Task
 
 #: The rank that the calling code runs as, inside `run`.
 current_rank: ContextVar[int | None] = ContextVar("rank", default=None)
+
+
+class Linked(Protocol):
+    """A recording with communication, as one job of the CPU's."""
+
+    def repeated(self, passes: int) -> Operation: ...
+
+    def place_of(self, task: Task[Any]) -> tuple[int, int] | None:
+        """The recorded call that a task of it is at, and how many passes came before."""
 
 
 class OutsideOrder(Protocol):
@@ -21,16 +31,17 @@ class OutsideOrder(Protocol):
 
     def reserve(self) -> Reservation: ...
 
+    def link(
+        self, label: str, operations: Sequence[Operation], earlier: Sequence[Iterable[int]]
+    ) -> Linked | None:
+        """Join device work and programs, each with the positions of those that it follows."""
+
 
 class Reservation(ABC):
-    """Lets work that is submitted inside its `with` block take a place that was left earlier.
+    """Work that is submitted inside its `with` block is ordered only among itself.
 
-    It must run after what was submitted before `leave_room`, and before what came next.
+    It must run after what was submitted before it, and before what is pending behind that.
     """
-
-    @abstractmethod
-    def leave_room(self, repeats: int) -> None:
-        """Leave room for `repeats` times what has been submitted since this was made."""
 
     @abstractmethod
     def __enter__(self) -> None: ...

@@ -77,7 +77,8 @@ class Task(_native.TaskState, Generic[T_co]):
         """
         with graph.lock:
             facts = graph.info(self)
-            if facts.state == graph.State.ISSUED or not facts.operation.cancellable:
+            is_with_backend = facts.state == graph.State.ISSUED and not facts.may_wait_for_peer
+            if is_with_backend or not facts.operation.cancellable:
                 return False
             return graph.withdraw([self], f"{graph.describe(self)} was cancelled") > 0
 

@@ -4,12 +4,12 @@ import asyncio
 
 import numpy as np
 import pytest
-from layouts import on_layouts
+from layouts import PLAIN, on_layouts
 
 import asyncaccel as aa
 from asyncaccel.testing import held
 
-in_a_ring = on_layouts(only=["1x1", "1x4", "2x1", "2x3"])
+in_a_ring = on_layouts(only=["1x1", "1x4", "2x1", "2x3", PLAIN])
 #: Too long for MPI to buffer, or for a copy to be made inline.
 LONG = 100_000
 
@@ -43,7 +43,7 @@ async def test_a_sendrecv_that_has_not_started_loses_its_receive_and_still_sends
     assert await comm.allreduce(1) == comm.size
 
 
-@on_layouts(only=["1x4", "2x1", "2x3"])
+@on_layouts(only=["1x4", "2x1", "2x3", PLAIN])
 @pytest.mark.parametrize("stage", ["packing", "posted", "sent"])
 async def test_a_sendrecv_that_has_started_loses_its_receive_and_still_sends(comm, queue, stage):
     got = np.zeros(LONG)
@@ -73,7 +73,7 @@ async def test_a_sendrecv_that_has_started_loses_its_receive_and_still_sends(com
     assert await comm.allreduce(1) == comm.size
 
 
-@on_layouts(only=["1x4", "2x1"])
+@on_layouts(only=["1x4", "2x1", PLAIN])
 async def test_a_sendrecv_keeps_a_message_that_has_matched(comm, queue):
     x, y = np.ones(LONG), np.zeros(LONG)
     if comm.rank == 0:

@@ -9,10 +9,11 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from layouts import LAYOUTS, on_layouts
+from layouts import LAYOUTS, PLAIN, on_layouts
 from numpy.testing import assert_array_equal
 
 import asyncaccel as aa
+from asyncaccel import _native
 from asyncaccel._comm import library
 from asyncaccel.testing import held
 
@@ -106,7 +107,7 @@ async def test_reductions_agree_with_numpy(comm, queue):
 
 @on_layouts
 async def test_reductions_of_empty_and_large_arrays(comm, queue):
-    for shape in ((0, 3), (40_001,)):
+    for shape in ((0, 3), (120,), (121,), (40_001,)):
         for op in (aa.SUM, aa.MAX):
             await check_reductions(comm, queue, shape, "f8", op)
 
@@ -122,6 +123,16 @@ async def test_moves_agree_with_numpy(comm, queue):
         ((9_000,), "f8"),
     ]:
         await check_moves(comm, queue, row, dtype)
+
+
+@on_layouts(only=["1x4", "2x1"], backends=["cpu"])
+async def test_a_dtype_that_numpy_cannot_spell_arrives_as_itself(comm, queue):
+    from numpy._core._rational_tests import rational
+
+    x = np.arange(comm.size).astype(rational)
+    own = x if comm.rank == 0 else None
+    for task in (comm.bcast(own), comm.scatter(own), comm.bcast(x.copy())):
+        assert (await task).dtype == x.dtype
 
 
 @on_layouts
@@ -381,12 +392,14 @@ async def lowered_count_limit(comm):
     with pytest.MonkeyPatch.context() as patch:
         if comm.rank == comm._endpoint.local_ranks.rank_map.local[0]:
             patch.setattr(library, "MAX_COUNT", 1023)
+        _native.set_max_count(1023)
         await comm.barrier()
         yield
         await comm.barrier()
+        _native.set_max_count(2**31 - 1)
 
 
-@on_layouts(only=["3x1", "2x3"], backends=["cpu"])
+@on_layouts(only=["3x1", "2x3", PLAIN], backends=["cpu"])
 async def test_data_past_the_count_limit_of_mpi_arrives_whole(comm, queue):
     left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
     async with lowered_count_limit(comm):

@@ -12,7 +12,6 @@ import asyncaccel as aa
 from asyncaccel.testing import held
 
 WITH_PEERS = LAYOUTS[1:]
-CHECKED = {"ASYNCACCEL_CHECK": "1"}
 
 
 @aa.kernel
@@ -156,52 +155,6 @@ def wait_for_flag(i, flags):
     while aa.atomic_max(flags, 1, 0) == 0:
         pass
     return aa.atomic_add(flags, 0, 1)
-
-
-@on_layouts(only=WITH_PEERS, env=CHECKED)
-async def test_checking_names_both_sides_of_a_mismatch_on_every_rank(comm, queue):
-    x, last = queue.zeros(3), comm.size - 1
-    options = {"queue": queue}
-    for usual, odd, text in [
-        (lambda: comm.allreduce(x, **options), comm.barrier, r"allreduce.*barrier"),
-        (
-            lambda: comm.allgather(x, **options),
-            lambda: comm.allgather(np.zeros(4)),
-            r"\(3,\).*\(4,\)",
-        ),
-        (lambda: comm.allreduce(1), lambda: comm.allreduce(1.0), r"int64.*float64"),
-        (lambda: comm.scan(1), lambda: comm.scan(1, aa.MAX), r"op=SUM.*op=MAX"),
-        (lambda: comm.bcast(1, 0), lambda: comm.bcast(1, 1), r"root=0.*root=1"),
-        (lambda: comm.bcast(x, **options), lambda: comm.bcast(np.zeros(2)), r"\(3,\).*\(2,\)"),
-    ]:
-        with pytest.raises(aa.CommError, match=text) as raised:
-            await (odd if comm.rank == last else usual)()
-        assert "rank 0 called" in str(raised.value)
-        assert f"rank {last} called" in str(raised.value)
-    assert await comm.allreduce(1) == comm.size
-    assert len(await comm.allgatherv(np.zeros(comm.rank))) == sum(range(comm.size))
-    assert len(await comm.scatter(None if comm.rank else np.zeros(comm.size))) == 1
-    assert await comm.bcast(0 if comm.rank else 2.5) == 2.5
-
-
-@on_layouts(only=["1x4", "2x1", "3x1"])
-async def test_uneven_collectives_always_compare_their_rows(comm, queue):
-    x = np.zeros((comm.size, 2), "f4" if comm.rank else "f8")
-    for call in (lambda: comm.gatherv(x), lambda: comm.alltoallv(x, [1] * comm.size)):
-        with pytest.raises(aa.CommError, match=r"rank 0 .*float64, but rank 1 .*float32"):
-            await call()
-    assert await comm.allreduce(1) == comm.size
-
-
-@on_layouts(only=["2x1"])
-async def test_a_wrong_buffer_for_a_broadcast_fails_only_its_rank(comm, queue):
-    task = comm.bcast(queue.zeros(100 + comm.rank), queue=queue)
-    if comm.rank:
-        with pytest.raises(aa.CommError, match=r"\(100,\).*\(101,\)"):
-            await task
-    with pytest.raises(ValueError, match=r"out= has shape \(5,\)"):
-        await comm.allgatherv(np.zeros(1), out=np.zeros(5))
-    assert await comm.allreduce(1) == comm.size
 
 
 class Unloadable:

@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from layouts import on_layouts
+from layouts import PLAIN, on_layouts
 
 import asyncaccel as aa
 from asyncaccel.testing import held
@@ -21,7 +21,7 @@ def matches_by_the_standard(receives, messages):
         yield number
 
 
-@on_layouts(only=["1x4", "2x1", "2x3"])
+@on_layouts(only=["1x4", "2x1", "2x3", PLAIN])
 @pytest.mark.parametrize("first", ["sends", "receives", "held receives"])
 async def test_wildcards_among_tags_match_in_the_order_of_mpi(comm, queue, first):
     left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from layouts import LAYOUTS, on_layouts
+from layouts import LAYOUTS, PLAIN, on_layouts
 
 import asyncaccel as aa
 from asyncaccel.testing import held
@@ -108,6 +108,40 @@ async def test_none_is_no_neighbour(comm, queue):
 
 
 @on_layouts
+async def test_anything_with_the_buffer_protocol_is_a_message(comm, queue):
+    left, right = ring(comm)
+    got, numbers = bytearray(3), np.zeros(2)
+    await comm.sendrecv(b"abc", right, got, left)
+    await comm.sendrecv(memoryview(np.ones(2)), right, memoryview(numbers), left)
+    assert (got, numbers.tolist()) == (b"abc", [1, 1])
+    assert await comm.send(None, None) is None
+    assert (await comm.recv(None, None)).count == 0
+    assert bytes(await comm.bcast(bytearray(b"xy" if comm.rank == 0 else b"??"))) == b"xy"
+
+
+@on_layouts
+async def test_messages_on_both_sides_of_the_length_that_a_header_holds(comm, queue):
+    left, right = ring(comm)
+    for length in (975, 976, 977, 5000):
+        x, y = np.arange(length).astype(np.uint8), queue.zeros(5000, np.uint8)
+        assert (await comm.sendrecv(x, right, y, left, queue=queue)).count == length
+        assert (await queue.to_host(y)).tolist() == [*x, *[0] * (5000 - length)]
+
+
+@on_layouts
+async def test_a_recv_object_that_is_dropped_takes_no_later_message(comm, queue):
+    left, right = ring(comm)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(comm.recv_object(left), 0)
+    kept, followed = comm.recv_object(left, 1), queue.host_task(str, comm.recv_object(left, 2))
+    await asyncio.sleep(0)  # the loop still has the wrapper that wait_for made
+    await comm.barrier()
+    sends = [comm.send_object(tag, right, tag) for tag in range(3)]
+    assert [await comm.recv_object(left), await kept, await followed] == [0, 1, "2"]
+    await aa.all_of(sends)
+
+
+@on_layouts
 async def test_wildcards_report_the_source_and_the_tag(comm, queue):
     sends = [comm.send(np.array([comm.rank]), rank, tag=100 + rank) for rank in range(comm.size)]
     x, sources = queue.zeros(1, int), []
@@ -199,8 +233,8 @@ async def test_a_long_message_fails_only_its_own_receive(comm, queue):
         assert (await receives[3]).count == 1
 
 
-@on_layouts
-async def test_a_message_of_partial_elements_is_refused(comm, queue):
+@on_layouts(only=[PLAIN])
+async def test_a_plain_message_of_partial_elements_is_refused(comm, queue):
     left, right = ring(comm)
     with pytest.raises(aa.CommError, match=r"12 bytes.*float64"):
         await comm.sendrecv(np.zeros(3, np.float32), right, np.zeros(3), left)
@@ -331,6 +365,7 @@ async def test_mistakes_raise_at_the_call(comm, queue):
         (ValueError, "tags from 0 to", lambda: comm.send(x, 0, 2**31)),
         (ValueError, "read-only", lambda: comm.recv(frozen, 0)),
         (ValueError, "timeout", lambda: comm.recv(x, 0, timeout=-1)),
+        (TypeError, "timeout must be a number", lambda: comm.recv(x, 0, timeout="1")),
         (TypeError, "dest must be an int", lambda: comm.send(x, 0.0)),
         (TypeError, "send_object", lambda: comm.send([1, 2], 0)),
         (TypeError, "Python objects", lambda: comm.send(np.array([None]), 0)),

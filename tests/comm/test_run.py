@@ -225,29 +225,48 @@ def test_pending_work_is_finished_and_leftover_receives_are_withdrawn(device):
         assert (got[0], seen, leftover.cancelled()) == (2 - rank, ["ran"], True)
 
 
-def test_a_send_that_nobody_receives_is_reported():
+def test_a_send_that_nobody_receives_is_dropped():
     async def main(comm):
-        if comm.rank:
-            comm.send(np.zeros(1), 0, tag=4)
+        return comm.send(np.zeros(1), 1 - comm.rank, tag=4)
+
+    assert [send.result() for send in aa.run(main, ranks_per_process=2)] == [None, None]
+
+
+def test_work_that_can_never_start_is_reported(monkeypatch):
+    monkeypatch.setattr(ending, "_BROKEN_SECONDS", 0.05)
+
+    async def main(comm):
+        comm.send(np.zeros(1), 0, tag=4, after=comm.recv(np.zeros(1), aa.ANY_SOURCE))
 
     with pytest.raises(aa.CommError, match=r"nothing matches .*send to rank 0, tag 4"):
         aa.run(main, ranks_per_process=2)
 
 
-def test_what_waits_for_a_broken_rank_is_given_up_and_the_rest_finished(caplog):
+def test_a_broken_comm_does_not_keep_the_rest_from_finishing():
     async def main(comm):
         own, got = await comm.dup(), np.zeros(100_000)
         comm.sendrecv(np.ones(100_000), 1 - comm.rank, got, 1 - comm.rank)
         if comm.rank == 0:
-            own.send(got, 1, after=comm.recv_object(1, tag=8)).cancel()
-            return got, None
-        return got, own.barrier()
+            own.send(got, 1, after=comm.recv(np.zeros(1), 1, tag=8)).cancel()
+        return got
 
-    (first, _), (second, barrier) = aa.run(main, ranks_per_process=2)
-    assert first.all()
-    assert second.all()
-    assert barrier.cancelled()
-    assert "gives up task 'barrier'" in caplog.text
+    assert all(got.all() for got in aa.run(main, ranks_per_process=2))
+
+
+def test_the_exception_handler_of_a_loop_hears_what_is_not_a_failed_task():
+    heard = []
+
+    def factory():
+        loop = asyncio.new_event_loop()
+        loop.set_exception_handler(lambda loop, context: heard.append(context["exception"]))
+        return loop
+
+    async def main(comm):
+        asyncio.get_running_loop().call_soon(fail)
+        await asyncio.sleep(0)
+
+    aa.run(main, loop_factory=factory)
+    assert [type(error) for error in heard] == [ZeroDivisionError]
 
 
 def test_a_clean_exit_lets_the_other_ranks_finish():
@@ -280,7 +299,7 @@ print(aa.run(lambda comm: comm.allreduce(1), ranks_per_process=2), aa.Comm().all
     ("variables", "is_in_job"),
     [
         ({}, False),
-        ({"PMI_SIZE": "1", "PMI_RANK": "0"}, False),
+        ({"PMI_SIZE": "1", "PMI_RANK": "0"}, True),  # only MPI can tell whose variables they are
         ({"OMPI_COMM_WORLD_SIZE": "4"}, True),
         ({"SLURM_NTASKS": "8"}, False),  # a batch script, and no srun
         ({"SLURM_STEP_NUM_TASKS": "8"}, True),
@@ -405,15 +424,43 @@ for ranks in (1, 3):
     assert (job.stdout, job.stderr) == ("True 0\nTrue 0\n", "")
 
 
-def test_a_rank_that_returns_before_a_collective_is_named_in_the_log(caplog, monkeypatch):
-    monkeypatch.setattr(ending, "_PATIENCE_SECONDS", 0)
+@pytest.mark.mpi
+def test_threads_need_no_thread_support_of_a_lone_process():
+    script = """
+import mpi4py
+mpi4py.rc.thread_level = "funneled"
+from mpi4py import MPI
+import asyncaccel as aa
+print(aa.run(lambda comm: comm.allreduce(1), ranks_per_process=2))
+"""
+    job = mpiexec(0, "-c", script)
+    assert (job.stdout, job.returncode) == ("[2, 2]\n", 0)
 
-    async def main(comm):
-        if comm.rank == 0:
-            comm.barrier()
-            while not caplog.records:
-                await asyncio.sleep(0.001)
 
-    with pytest.raises(aa.CommError, match="nothing matches"):
-        aa.run(main, ranks_per_process=2)
-    assert "rank 1 has returned without joining task 'barrier'" in caplog.messages[0]
+@pytest.mark.mpi
+def test_the_variables_of_another_launcher_do_not_hide_the_job():
+    script = "import asyncaccel as aa; assert aa.run(lambda comm: comm.allreduce(1)) == [2]"
+    stale = {"PMI_SIZE": "1", "OMPI_COMM_WORLD_SIZE": "1"}  # each launcher replaces its own
+    assert mpiexec(2, "-c", script, env=stale).returncode == 0
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_worker_in_a_ranks_process_pool_runs_alone(tmp_path, method):
+    (program := tmp_path / "program.py").write_text(f"""
+import multiprocessing, asyncaccel as aa
+from concurrent.futures import ProcessPoolExecutor
+
+def work():
+    return aa.run(lambda comm: comm.allreduce(1), ranks_per_process=3), aa.Comm().size
+
+async def main(comm):
+    with ProcessPoolExecutor(1, multiprocessing.get_context({method!r})) as pool:
+        assert pool.submit(work).result() == ([3] * 3, 1)
+    assert await comm.allreduce(1) == 2
+
+if __name__ == "__main__":
+    aa.run(main)
+""")
+    job = mpiexec(2, program)
+    assert job.returncode == 0, job.stderr

@@ -12,6 +12,7 @@ from layouts import mpiexec, on_layouts
 import asyncaccel as aa
 from asyncaccel._comm import library
 from asyncaccel._native import poll_delay
+from asyncaccel.testing import held
 
 in_a_job = on_layouts(only=["2x1"], backends=["cpu"])
 
@@ -111,6 +112,8 @@ async def test_a_cuda_aware_mpi_is_given_the_device_arrays_themselves(comm, queu
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(queue.device._backend, "pinned", None)  # so staging would raise
         await comm.sendrecv(x, peer, y, peer, queue=queue)
+        if not library.collectives_take_device():
+            patch.undo()
         await comm.allgather(y, out=both, queue=queue)
         await comm.alltoall(x, out=y, queue=queue)
         await comm.bcast(x, 1, queue=queue)
@@ -132,28 +135,58 @@ async def test_cuda_support_is_asked_of_the_library_unless_it_is_overridden(comm
 
 
 @pytest.mark.parametrize(
-    ("version", "symbols", "is_aware"),
+    ("version", "answer", "is_aware"),
     [
-        ("Open MPI v5", {"MPIX_Query_cuda_support": lambda: 1}, True),
-        ("MPICH Version: 4", {"MPIX_Query_cuda_support": lambda: 0}, False),
-        ("Another MPI", {}, False),
-        (
-            "CRAY MPICH version 8, with no GPU library",
-            {"MPIX_Query_cuda_support": lambda: 1},
-            False,
-        ),
+        ("Open MPI 5", 1, True),
+        ("Open MPI 4", 1, False),  # which may have its support switched off
+        ("MPICH 4", 0, False),
+        ("Another 1", None, False),
+        ("CRAY MPICH 8", 1, False),  # with no GPU library
     ],
 )
-def test_cuda_support_is_assumed_only_if_the_library_says_so(
-    monkeypatch, version, symbols, is_aware
-):
+def test_cuda_support_is_assumed_only_if_the_library_has_it(monkeypatch, version, answer, is_aware):
     MPI = SimpleNamespace(Get_library_version=lambda: version, __file__="MPI.so")
+    MPI.get_vendor = lambda: (version[:-2], (int(version[-1]), 0, 0))
+    symbols = SimpleNamespace(MPIX_Query_cuda_support=None if answer is None else lambda: answer)
     monkeypatch.setenv("MPICH_GPU_SUPPORT_ENABLED", "1")
     monkeypatch.setattr(library, "mpi", lambda: MPI)
-    monkeypatch.setattr(
-        library, "ctypes", SimpleNamespace(CDLL=lambda _: SimpleNamespace(**symbols))
-    )
+    monkeypatch.setattr(library, "ctypes", SimpleNamespace(CDLL=lambda _: symbols))
     assert library._library_is_cuda_aware.__wrapped__() == is_aware
+    assert library.collectives_take_device() == ("Open MPI" not in version)
+    monkeypatch.setenv("OMPI_MCA_opal_cuda_support", "true")
+    assert library._library_is_cuda_aware.__wrapped__() == (is_aware or "Open MPI" in version)
+
+
+@in_a_job
+async def test_two_wrappers_of_a_communicator_keep_one_order(comm, queue):
+    with aa.Comm() as first, aa.Comm() as second:
+        with held(queue):
+            rows = first.allgatherv(np.ones(comm.rank + 1), queue=queue if comm.rank else None)
+            total = second.allreduce(1.0)
+            await comm.barrier()
+        assert (len(await rows), await total) == (3, 2)
+
+
+@in_a_job
+async def test_a_long_message_fails_only_its_receive_where_errors_are_fatal(comm, queue):
+    from mpi4py import MPI
+
+    raw = MPI.COMM_WORLD.Dup()
+    raw.Set_errhandler(MPI.ERRORS_ARE_FATAL)
+    with aa.Comm(raw) as wrapped, pytest.raises(aa.CommError, match="truncated"):
+        await wrapped.sendrecv(np.ones(9), 1 - comm.rank, np.ones(2), 1 - comm.rank)
+    raw.Free()
+
+
+@in_a_job
+async def test_freeing_a_wrapped_communicator_frees_what_its_collectives_needed(comm, queue):
+    from mpi4py import MPI
+
+    for _ in range(2500):
+        raw = MPI.COMM_SELF.Dup()
+        with aa.Comm(raw) as wrapped:
+            assert await wrapped.allreduce(1) == 1
+        raw.Free()
 
 
 if importlib.util.find_spec("cudasim"):  # only the simulated driver counts this
@@ -235,7 +268,7 @@ def test_a_launcher_of_another_mpi_is_noticed(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
     alone = SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1))
     monkeypatch.setattr(library, "mpi", lambda: SimpleNamespace(Is_initialized=lambda: False))
-    monkeypatch.setattr(library, "started_mpi", lambda: alone)
+    monkeypatch.setattr(library, "_running_mpi", lambda: alone)
     with pytest.raises(aa.CommError, match=r"started 4 processes.*mpiexec of the MPI"):
         aa.run(lambda comm: comm.barrier())
 

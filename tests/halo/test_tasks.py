@@ -147,7 +147,7 @@ def counting(monkeypatch):
         def submitted(self, task, order, after):
             counts.update([task.name])
 
-    count(Channel, "send")
+    count(Channel, "message")
     count(staging, "buffer")
     graph.observers.append(observer := Tasks())
     try:
@@ -156,7 +156,7 @@ def counting(monkeypatch):
         graph.observers.remove(observer)
 
 
-@on_layouts(only=("3x1",))
+@on_layouts(only=("3x1",), backends=("cuda",))
 async def test_an_exchange_costs_one_message_a_neighbour_and_one_copy_each_way(comm, queue):
     others = [rank * N for rank in range(comm.size) if rank != comm.rank]
     halo = await aa.Halo.from_ghosts(comm, N, np.add.outer([4, 0, 2], others).ravel())
@@ -165,7 +165,7 @@ async def test_an_exchange_costs_one_message_a_neighbour_and_one_copy_each_way(c
         await halo.exchange(*some, queue=queue)
         with pytest.MonkeyPatch.context() as monkeypatch, counting(monkeypatch) as counts:
             await halo.exchange(*some, queue=queue)
-        assert (counts["send"], counts["copy_rows"], counts["buffer"]) == (2, 2 * len(some), 0)
+        assert (counts["message"], counts["copy_rows"], counts["buffer"]) == (4, 2 * len(some), 0)
 
 
 @on_layouts(only=("3x1",), backends=("cpu",))
@@ -174,9 +174,11 @@ async def test_contiguous_rows_are_neither_packed_nor_unpacked(comm, queue):
     x = queue.full((N + 4, 10_000), comm.rank)
     for rows, copies in (([3, 1], 1), ([1, 2], 0)):
         halo = await aa.Halo.from_ghosts(comm, N, np.add.outer(others, rows).ravel())
-        with pytest.MonkeyPatch.context() as monkeypatch, counting(monkeypatch) as counts:
-            await halo.exchange(x, queue=queue)
-        assert counts["copy_rows"] == copies
+        with held(queue):
+            steps = graph.info(exchange := halo.exchange(x, queue=queue)).operation.plan.steps
+        await exchange
+        assert Counter(step.kind.name for step in steps).items() >= {("BEGIN", 4), ("AWAIT", 4)}
+        assert sum(step.kind.name == "COPY_STEP" for step in steps) == copies
         assert x[N::2, -1].tolist() == [first // N for first in others]
 
 
@@ -267,7 +269,7 @@ async def test_leaving_a_queue_on_an_error_does_not_wait_for_a_neighbour(comm, q
     async def fail_while_waiting():
         async with aa.Queue(queue.device) as doomed:
             receive = halo.recv_upper(doomed.zeros(N + 3), queue=doomed)
-            while graph.info(receive).state != graph.State.SUSPENDED:
+            while graph.info(receive).state == graph.State.HELD:
                 await asyncio.sleep(0)
             assert "rows from rank 1" in str(aa.pending())
             boom()

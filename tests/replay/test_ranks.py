@@ -4,14 +4,15 @@ import asyncio
 
 import numpy as np
 import pytest
-from layouts import on_layouts
+from layouts import PLAIN, on_layouts
 from programs import Program, assert_same
 from support import Boom, add, boom, busy
 
 import asyncaccel as aa
+from asyncaccel._task.graph import is_settled
 from asyncaccel.testing import held
 
-SOME = ("1x4", "2x1")
+SOME = ("1x4", "2x1", PLAIN)
 
 
 @aa.kernel
@@ -241,6 +242,6 @@ async def test_a_replay_whose_comm_was_abandoned_still_keeps_its_place(comm, que
             replay = queue.replay(graph, after=gate.marker())
             with pytest.raises(Boom), own:
                 boom()
-        assert not replay.done()
+        assert not is_settled(replay)
     with pytest.raises(aa.TaskCancelled):
         await replay

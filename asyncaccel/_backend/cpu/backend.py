@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ... import _native
 from ..._array import Array, ArrayRef
+from ..._kernel import Op
 from ..._native import CpuExecutor, CpuGraphLaunch, LaunchConfig, Template, Work
 from ..._task import Executor, HostCall, Operation
 from ..._task.threads import host_threads
@@ -131,6 +132,9 @@ class CpuBackend(Backend):
         result: object,
     ) -> Template | Operation:
         return lowering.lower_copy(dst, src, rows, may_overlap, result)
+
+    def lower_accumulate(self, dst: ArrayRef, src: ArrayRef, rows: int, op: Op) -> Template:
+        return lowering.lower_accumulate(dst, src, rows, op)
 
     def lower_fill(self, dst: ArrayRef, item: NDArray[Any], period: int) -> Template:
         return lowering.lower_fill(dst)

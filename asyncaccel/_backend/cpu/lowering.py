@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ... import _native
 from ..._array import ArrayRef, View
 from ..._array.layout import Axis, copy_axes
+from ..._kernel import Op
 from ..._kernel.cpu import CpuCode
 from ..._kernel.extents import Faces, Irregular
 from ..._kernel.planning import plan_extent
@@ -21,6 +22,7 @@ from ..._kernel.spec import KernelSpec
 from ..._native import CpuCommand, LaunchConfig, Scratch, Template
 from ..._task import HostCall, Operation
 from ..lowering import TOTALS_WORD, KernelLowering, Placed
+from ..numbers import codes_for
 
 #: Chunks of this size are worth a thread of their own.
 _CHUNK_BYTES = 1 << 18
@@ -61,6 +63,7 @@ def _build(lowering: KernelLowering[_Loaded]) -> Template:
         constants=lowering.constants(),
         scratch=scratch,
         decode=decode,
+        reduction=code.reduction if lowering.is_partial else None,
     )
 
 
@@ -75,6 +78,11 @@ def lower_copy(
     return _copy_template("memcpy" if rows is None else "copy_rows", dst.dtype.itemsize, axes)
 
 
+def lower_accumulate(dst: ArrayRef, src: ArrayRef, rows: int, op: Op) -> Template:
+    axes = copy_axes(View(*dst.region), View(*src.region), rows)
+    return _copy_template("accumulate", dst.dtype.itemsize, axes, codes_for(op, dst.dtype))
+
+
 def lower_fill(dst: ArrayRef) -> Template:
     _check_on_host(dst)
     view = View(*dst.region)
@@ -82,11 +90,14 @@ def lower_fill(dst: ArrayRef) -> Template:
     return _copy_template("fill", view.itemsize, axes)
 
 
-def _copy_template(label: str, itemsize: int, axes: list[Axis]) -> Template:
-    layout = np.array([itemsize, len(axes), *chain.from_iterable(axes)], np.int64)
+def _copy_template(
+    label: str, itemsize: int, axes: list[Axis], codes: tuple[int, int] | None = None
+) -> Template:
+    layout = np.array([itemsize, *(codes or (0, 0)), len(axes), *chain(*axes)], np.int64)
+    routine = _native.ACCUMULATE if codes else _native.COPY
     return Template(
         label,
-        [CpuCommand(_native.COPY, max(1, _CHUNK_BYTES // max(1, itemsize)), keep=layout)],
+        [CpuCommand(routine, max(1, _CHUNK_BYTES // max(1, itemsize)), keep=layout)],
         (True, False, False, False),
         constants=[(_native.LAYOUT_WORD, struct.pack("Q", layout.ctypes.data))],
         is_copy=True,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ... import _native
 from ..._array import Array, ArrayRef
-from ..._kernel import Kernel
+from ..._kernel import Kernel, Op
 from ..._native import LaunchConfig, Template
 from ..._task import Executor, Operation
 from ..cpu.lowering import HostThreadCopy
@@ -24,7 +24,7 @@ from .executor import CudaExecutor
 from .gpu import Gpu, gpus
 from .graphs import CudaGraph
 from .pool import DEFAULT_WIDTH, StreamPool
-from .strided import fill_template
+from .strided import accumulate_template, fill_template
 
 
 def open_backends(count: int) -> list[CudaBackend]:
@@ -46,7 +46,7 @@ class CudaBackend(Backend):
 
     def __init__(self, gpu: Gpu, siblings: list[CudaBackend]) -> None:
         super().__init__()
-        self.gpu, self.index = gpu, gpu.index
+        self.gpu, self.context, self.index = gpu, gpu, gpu.index
         #: The backends of all GPUs, by their numbers.
         self.siblings = siblings
         #: For streams that are not ours, the executors that put events on them.
@@ -138,6 +138,9 @@ class CudaBackend(Backend):
         result: object,
     ) -> Template | Operation:
         return copies.lower_copy(self, dst, src, rows, may_overlap, fresh, result)
+
+    def lower_accumulate(self, dst: ArrayRef, src: ArrayRef, rows: int, op: Op) -> Template:
+        return accumulate_template(self.gpu, dst, src, rows, op)
 
     def lower_fill(self, dst: ArrayRef, item: NDArray[Any], period: int) -> Template | Operation:
         if dst.device is None:

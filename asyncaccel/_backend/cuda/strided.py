@@ -15,6 +15,7 @@ import numpy as np
 
 from ..._array import ArrayRef, View
 from ..._array.layout import Axis, copy_axes, is_one_block, packed
+from ..._kernel import Op
 from ..._native import (
     DST_WORD,
     ITEM_WORD,
@@ -28,6 +29,7 @@ from ..._native import (
 )
 from ..._task import BackgroundInit
 from ..lowering import template_after
+from ..numbers import codes_for
 from .gpu import Gpu
 
 _MAX_AXES = 24
@@ -35,7 +37,7 @@ _PATTERN_BYTES = 256
 _BLOCK = 256
 _MAX_BLOCKS = 1 << 16
 #: The `Plan` of strided.cu, whose pointers, count and pattern come from a call's words.
-_PLAN = struct.Struct(f"40x4q{3 * _MAX_AXES}q{_PATTERN_BYTES}x")
+_PLAN = struct.Struct(f"40x6q{3 * _MAX_AXES}q{_PATTERN_BYTES}x")
 _DST_AT, _SRC_AT, _ROWS_AT, _COUNT_AT = 0, 8, 16, 32
 _PATTERN_AT = _PLAN.size - _PATTERN_BYTES
 _WRITTEN = (True, False, False, False)
@@ -82,6 +84,15 @@ def _copy(
     return _strided(axes, dst.itemsize, alignment, moves)
 
 
+def accumulate_template(gpu: Gpu, dst: ArrayRef, src: ArrayRef, rows: int, op: Op) -> Template:
+    """The arrays must be aligned, so that a word is one real number."""
+    axes, codes = copy_axes(View(*dst.region), View(*src.region), rows), codes_for(op, dst.dtype)
+    assert codes is not None
+    moves = [(DST_WORD, _DST_AT, 8), (SRC_WORD, _SRC_AT, 8), (SRC_WORD + 1, _ROWS_AT, 16)]
+    word = np.empty(0, dst.dtype).real.itemsize
+    return _template(gpu, "accumulate", [_strided(axes, dst.dtype.itemsize, word, moves, 0, codes)])
+
+
 def fill_template(gpu: Gpu, dst: ArrayRef, period: int) -> Template:
     """The item repeats itself every `period` bytes, unless that is 0."""
     view = View(*dst.region)
@@ -103,6 +114,7 @@ def _strided(
     alignment: int,
     moves: list[tuple[int, int, int]],
     dst_offset: int = 0,
+    codes: tuple[int, int] = (-1, 0),
 ) -> _Step:
     """Items move as the widest words that every address allows."""
     word = gcd(alignment, itemsize, *chain.from_iterable(axis[1:] for axis in axes))
@@ -112,7 +124,7 @@ def _strided(
     if len(axes) > _MAX_AXES:
         raise ValueError(f"a GPU copies at most {_MAX_AXES - 1} strided axes, not {len(axes) - 1}")
     unused = (0,) * 3 * (_MAX_AXES - len(axes))
-    plan = _PLAN.pack(per_item, word, dst_offset, len(axes), *chain(*axes), *unused)
+    plan = _PLAN.pack(per_item, word, dst_offset, *codes, len(axes), *chain(*axes), *unused)
     return lambda kernel: KernelCommand(
         kernel.ptr,
         (_MAX_BLOCKS, 1, 1),

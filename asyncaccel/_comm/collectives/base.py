@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..._array import Array
 from ..._backend import Backend
-from ..._task import Steps, Task
+from ..._errors import CommError
+from ..._native import RequestKind, RequestSpec
+from ..._task import Steps, Task, graph, step
 from .. import staging
+from ..agreement import NUMBERS, Field, Terms, signature_of
 from ..endpoint import Endpoint
-from ..operation import Communication
+from ..operation import Communication, Lowered
+from ..program import PlanBuilder
+from ..ticket import Mismatch, Ticket, dtype_text
 from .local_ranks import CollectiveTicket, LocalRanks
 
 
@@ -27,28 +33,70 @@ class Part:
         self.rank = operation.endpoint.rank
         self.data = data
 
-    def terms(self) -> tuple[str, tuple[Any, ...] | None]:
+    def terms(self) -> Terms:
         operation: Collective = self.operation
-        return operation.call_text(), operation.form(self.data)
+        return self.rank, operation.call_text(), operation.form(self.data)
 
 
 class Collective(Communication):
     cancellable = False
+    #: Its ranks are compared even on an unchecked Comm, as it sends more than data anyway.
+    is_always_compared = False
+    #: Its data is a single number, which takes the widest type that any rank has.
+    mixes = False
 
     def __init__(self, endpoint: Endpoint, label: str, root: int | None = None) -> None:
         self.endpoint, self._label, self.root = endpoint, label, root
+        if endpoint.local_ranks.needs_side:
+            _open_side(endpoint)
 
     @property
     def label(self) -> str:
         return self._label
 
+    @property
+    def guard(self) -> Any:  # type: ignore[override]
+        return self.endpoint.member.guard
+
+    @property
+    def is_compared(self) -> bool:
+        local_ranks = self.endpoint.local_ranks
+        is_asked = local_ranks.is_checked or self.is_always_compared or not local_ranks.is_one_each
+        return is_asked and self.endpoint.size > 1
+
+    def agrees_by_itself(self, data: Any) -> bool:
+        """Whether its rendezvous compares the ranks, with its values in the same messages."""
+        return False
+
     def call_text(self) -> str:
         """The call, as far as all ranks must agree on it."""
         return self._label if self.root is None else f"{self._label}(root={self.root})"
 
-    def form(self, data: Any) -> tuple[Any, ...] | None:
-        """A noun, a shape and a dtype that all ranks must agree on, unless this one has no say."""
+    def form(self, data: Any) -> str | None:
+        """What all ranks must agree on about their data, unless this one has no say."""
         return None
+
+    def spec(
+        self,
+        form: str | None,
+        fields: Sequence[Field | None] = (),
+        mpi_reduction: tuple[int, int, int] = (0, 0, 0),
+        nbytes: int = 0,
+    ) -> RequestSpec:
+        """The request of a program, for a rank that has its process to itself."""
+        endpoint, local_ranks = self.endpoint, self.endpoint.local_ranks
+        return RequestSpec(
+            RequestKind.COLLECTIVE,
+            local_ranks.native,
+            nbytes=nbytes,
+            order=endpoint.member.collectives,
+            endpoint=endpoint,
+            peer_depends_on_it=True,
+            signature=signature_of(
+                [(endpoint.rank, self.call_text(), form)], fields, mpi_reduction
+            ),
+            is_checked=local_ranks.is_checked or local_ranks.processes is None,
+        )
 
     @abstractmethod
     def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
@@ -64,7 +112,7 @@ class Collective(Communication):
         return (yield from self.join_rendezvous(tickets[0], None))
 
     def join_rendezvous(self, ticket: CollectiveTicket, data: Any) -> Steps[Any]:
-        self.endpoint.local_ranks.arrive(ticket, Part(self, data))
+        ticket.bring(Part(self, data))
         return (yield from ticket.outcome())
 
     def root_part(self, parts: list[Part]) -> Part | None:
@@ -74,10 +122,48 @@ class Collective(Communication):
         position = super().waits_for(task)
         return position and f"{self.call_text()} {position}"
 
+    def explanation(self) -> Callable[[Sequence[Ticket]], str | None]:
+        """The same for a plan, which must not keep the operation."""
+        call = self.call_text()
+        return lambda pending: f"{call} {pending[0].describe()}" if pending else None
+
+
+class _OpenSide(Collective):
+    """Comes before the first collective on a communicator of the application's."""
+
+    is_compared = False
+
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
+        assert local_ranks.processes is not None
+        try:
+            yield from local_ranks.processes.open_side()
+        except Mismatch as error:  # no later collective can do without it
+            raise CommError(*error.args) from error.__cause__
+        return [None]
+
+    def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
+        with suppress(CommError):  # it breaks the Comm, whose operations then give the cause
+            yield from super().communicate(task, tickets)
+
+
+def _open_side(endpoint: Endpoint) -> None:
+    with graph.lock:
+        endpoint.check_usable()
+        if endpoint.local_ranks.needs_side:
+            endpoint.local_ranks.needs_side = False
+            step(_OpenSide(endpoint, "first collective"))
+
 
 class Barrier(Collective):
+    def lower(self) -> Lowered | None:
+        if not self.endpoint.local_ranks.is_one_each:
+            return None
+        plan = PlanBuilder()
+        plan.wait_for(plan.begin(self.spec(None)))
+        return plan.finish(self, lambda arrays: ((), ()), explain=self.explanation())
+
     def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
-        if local_ranks.mpi_collectives is not None:
+        if local_ranks.mpi_collectives is not None and not local_ranks.is_checked:
             yield from local_ranks.mpi_collectives.barrier()
         return [None] * len(parts)
 
@@ -91,6 +177,8 @@ class ArrayCollective(Collective):
 
     #: MPI alone touches the data, in a call that CUDA-aware libraries accept device arrays for.
     only_moves = False
+    #: A single number of each rank's may be of another type.
+    takes_numbers = False
 
     def __init__(
         self,
@@ -101,8 +189,9 @@ class ArrayCollective(Collective):
         out: Array | None,
         root: int | None = None,
     ) -> None:
-        self.endpoint, self._label, self.root = endpoint, label, root
+        super().__init__(endpoint, label, root)
         self.x, self.scalar, self.out = x, scalar, out
+        self.mixes = self.takes_numbers and x is not None and not x.ndim and x.dtype in NUMBERS
 
     @property
     def replayable(self) -> bool:  # type: ignore[override]
@@ -121,8 +210,11 @@ class ArrayCollective(Collective):
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return () if self.x is None else (self.x,), () if self.out is None else (self.out,)
 
-    def form(self, data: Any) -> tuple[Any, ...] | None:
-        return None if self.x is None else ("shape", self.x.shape, self.x.dtype)
+    def form(self, data: Any) -> str | None:
+        if self.x is None:
+            return None
+        dtype = dtype_text(self.x.dtype)
+        return f"a number ({dtype})" if self.mixes else f"shape {self.x.shape} and dtype {dtype}"
 
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         data = self.x

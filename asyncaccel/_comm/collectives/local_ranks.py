@@ -1,183 +1,147 @@
 """The ranks of a communicator that share a process, and their rendezvous for collectives.
 
-Each rank numbers its collectives as it submits them. When all local ranks have brought their part
-of the next number, one rendezvous runs the collective for them all. No two rendezvous overlap, so
-every process makes the same MPI calls in the same order, whatever order the inputs became ready in.
+Each rank's collectives get their turn in the order of submission. When it has come on all local
+ranks, one rendezvous runs the collective for them all. No two rendezvous overlap, so every process
+makes the same MPI calls in the same order, whatever order the inputs became ready in.
 """
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from ..._array import Array
 from ..._errors import CommError
+from ..._kernel import MAX
+from ..._native import Communicator, RequestKind, RequestSpec
 from ..._task import Procedure, Steps, Task, step
-from ..._task.environment import is_switched_on
 from ..._task.failure import own_copy
-from ..._task.internal import defer
-from ..endpoint import Endpoint
-from ..library import collectives_take_device, mpi
-from ..poller import as_comm_error, poller
+from ..agreement import LEFT, NUMBERS, Field, field, signature_of
+from ..engines.base import Engine
+from ..engines.mpi import MpiEngine
+from ..engines.threads import ThreadEngine
+from ..leaving import Departures
+from ..library import collectives_take_device
+from ..ordering import Member
+from ..poller import poller
+from ..processes import THREADS_CHANNEL_TAG, Processes
 from ..rank_map import RankMap
-from ..ticket import Mismatch, OrderTicket
-from ..transport.direct import Direct
-from ..transport.mailboxes import Mailboxes
-from ..transport.posting_order import Route
-from ..transport.transfer import Transport
+from ..ticket import Mismatch, PythonTicket, outcome_of
 from .hierarchical import HierarchicalCollectives
 from .mpi_collectives import MpiCollectives
 
 if TYPE_CHECKING:
+    from ..endpoint import Endpoint
     from .base import Part
 
 
-class CollectiveTicket(OrderTicket):
-    """One rank's ticket for one collective, numbered in the order of submission."""
+class CollectiveTicket(PythonTicket):
+    """One rank's ticket for one collective. It keeps its turn until the rendezvous has ended."""
 
-    __slots__ = ("number", "part")
-
-    peer_depends_on_it = True
+    __slots__ = ("part",)
 
     def __init__(self, endpoint: Endpoint, owner: Task[Any]) -> None:
-        OrderTicket.__init__(self, endpoint, owner)
-        self.number = endpoint.collectives_submitted
-        endpoint.collectives_submitted += 1
-        #: What the rank has brought, or for a lone MPI call its buffers. None until it arrives.
-        self.part: Any = None
+        order = endpoint.member.collectives
+        spec = RequestSpec(
+            RequestKind.TURN, order=order, endpoint=endpoint, peer_depends_on_it=True
+        )
+        super().__init__(spec, owner)
 
-    def owner_ended(self) -> None:
-        super().owner_ended()
-        if self.part is None:
-            defer(partial(self.endpoint.local_ranks.fail_tickets_after, self.endpoint, self.number))
-
-    def awaits_turn(self) -> bool:
-        return self.part is not None and self.number > self.endpoint.local_ranks.current
-
-    def is_behind(self, earlier: OrderTicket) -> bool:
-        return isinstance(earlier, CollectiveTicket) and earlier.part is None
-
-    def describe(self) -> str:
-        return f"on all {self.endpoint.size} ranks, as collective {self.number + 1} of its Comm"
+    def bring(self, part: Part) -> None:
+        """The ticket ends with this rank's result."""
+        self.part = part
+        self.start(self.endpoint.local_ranks.arrive)
 
 
 class LocalRanks(HierarchicalCollectives):
-    def __init__(self, rank_map: RankMap, mpi_collectives: MpiCollectives | None) -> None:
-        super().__init__(rank_map, mpi_collectives)
-        self.transport = self.new_transport(mpi_collectives)
-        self.is_checked = is_switched_on("ASYNCACCEL_CHECK")
+    def __init__(
+        self, rank_map: RankMap, processes: Processes | None, is_checked: bool = True
+    ) -> None:
+        super().__init__(rank_map, None if processes is None else MpiCollectives(processes))
+        self.processes, self.is_checked = processes, is_checked
+        #: False for a communicator of the application's, whose messages are plain.
+        self.is_ours = processes is None or processes.is_ours
+        self.native = Communicator(0, 0, 1, 0, 0) if processes is None else processes.native
+        self.members = {rank: Member(rank, rank_map.size, is_checked) for rank in rank_map.local}
+        #: Every rank has a process to itself, so collectives need no rendezvous.
+        self.is_one_each = rank_map.most_slots == 1
+        #: That of the program's messages, and that of all channels once one has been opened.
+        self.engines: list[Engine] = [
+            MpiEngine(processes, is_checked and self.is_ours)
+            if processes is not None and self.is_one_each
+            else ThreadEngine(rank_map, processes, is_checked)
+        ]
         #: Collectives that only move data can give MPI device arrays.
         self.passes_device = (
-            isinstance(self.transport, Direct)
-            and self.transport.takes_device
+            isinstance(self.engines[0], MpiEngine)
+            and self.engines[0].takes_device
             and collectives_take_device()
         )
-        #: What all channels share, made for the first one.
-        self.private: tuple[MpiCollectives | None, Transport] | None = None
-        self.channels_opened = 0
-        self._open_endpoints = len(rank_map.local)
-        #: The tickets that wait for their rendezvous, by the collective's number and then by rank.
-        self._arrived: dict[int, dict[int, CollectiveTicket]] = {}
-        #: The number of the collective whose turn it is.
-        self.current = 0
+        self.needs_side = processes is not None and processes.side is None
+        self.departures = Departures(self)
+        self._channels_opened = 0
+        #: The tickets whose turn has come, by rank.
+        self._arrived: dict[int, CollectiveTicket] = {}
         self._in_rendezvous = False
         #: The failure of an earlier rendezvous, after which no other can be held.
         self._failure: BaseException | None = None
 
-    def new_transport(self, mpi_collectives: MpiCollectives | None) -> Transport:
-        if mpi_collectives is not None and self.rank_map.most_slots == 1:
-            return Direct(mpi_collectives.comm)
-        return Mailboxes(self.rank_map, mpi_collectives and mpi_collectives.comm)
+    def open_channel(self) -> tuple[Engine, int]:
+        """The engine and the tag of a new channel."""
+        processes = self.processes
+        if len(self.engines) == 1:
+            self.engines.append(
+                MpiEngine(processes, self.is_checked, processes.channel_tags)
+                if processes is not None and self.is_one_each
+                else ThreadEngine(self.rank_map, processes, self.is_checked, THREADS_CHANNEL_TAG)
+            )
+        engine, number = self.engines[1], self._channels_opened
+        self._channels_opened += 1
+        if isinstance(engine, MpiEngine):
+            engine.channels = min(self._channels_opened, engine.max_tag + 1)
+        return engine, number % (engine.max_tag + 1)
 
-    def new_route(self, endpoint: Endpoint, transport: Transport) -> Route:
-        return Route(endpoint, transport, is_private=transport is not self.transport)
-
-    def leave(self) -> None:
-        self._open_endpoints -= 1
-        self._free_if_unused()
-
-    def _free_if_unused(self) -> None:
-        if not self._open_endpoints and not self._in_rendezvous:
-            for mpi_collectives in (self.mpi_collectives, self.private and self.private[0]):
-                if mpi_collectives:
-                    mpi_collectives.free()
-
-    def arrive(self, ticket: CollectiveTicket, part: Part) -> None:
-        """Bring a rank's part. The ticket ends with that rank's result."""
+    def arrive(self, ticket: CollectiveTicket) -> None:
         if self._failure is not None:
-            raise own_copy(self._failure)
-        if ticket.endpoint.culprit is not None:
-            raise ticket.endpoint.broken_error()
-        ticket.part = part
-        self._arrived.setdefault(ticket.number, {})[ticket.endpoint.rank] = ticket
-        self._start_rendezvous_if_complete()
+            ticket.end(error=own_copy(self._failure))
+        elif ticket.endpoint.is_broken:
+            ticket.end(error=ticket.endpoint.member.broken_error())
+        else:
+            self._arrived[ticket.endpoint.rank] = ticket
+            self.start_rendezvous_if_complete()
 
-    def is_free_for(self, number: int) -> bool:
-        """Whether a collective's only MPI call may be made now, with no rendezvous."""
-        return (
-            number == self.current
-            and len(self.rank_map.local) == 1
-            and not (self._in_rendezvous or self.is_checked or self._failure)
-        )
-
-    def pass_turn(self) -> None:
-        self.current += 1
-        if self._arrived:
-            self._start_rendezvous_if_complete()
-
-    def _start_rendezvous_if_complete(self) -> None:
-        local = self.rank_map.local
-        if not self._in_rendezvous and len(self._arrived.get(self.current, ())) == len(local):
-            self._in_rendezvous = True
-            tickets = self._arrived.pop(self.current)
-            step(_Rendezvous(self, [tickets[rank] for rank in local]))
+    def start_rendezvous_if_complete(self) -> None:
+        is_complete = len(self._arrived) + len(self.departures.absent) == len(self.members)
+        if self._arrived and is_complete and not self._in_rendezvous:
+            tickets, self._arrived, self._in_rendezvous = self._arrived, {}, True
+            step(_Rendezvous(self, [tickets[rank] for rank in sorted(tickets)]))
 
     def end_rendezvous(self, failure: BaseException | None) -> None:
         self._in_rendezvous, self._failure = False, failure
-        if failure is None:
-            self.pass_turn()
-        else:
-            waiting, self._arrived = self._arrived, {}
-            for ticket in (ticket for tickets in waiting.values() for ticket in tickets.values()):
-                ticket.end(error=ticket.endpoint.broken_error())
-        self._free_if_unused()
 
-    def fail_tickets_after(self, endpoint: Endpoint, missing: int) -> None:
-        """Fail a rank's later collectives, which wait for number `missing` that it never joins."""
-        for number, tickets in list(self._arrived.items()):
-            if number > missing and endpoint.rank in tickets:
-                tickets.pop(endpoint.rank).end(error=endpoint.broken_error())
+    def agree(
+        self, parts: list[Part], fields: Sequence[Field | None] = (), *buffers: Array
+    ) -> Steps[None]:
+        """Raise on every rank unless all make the same call. `fields` reduce data into a result."""
+        terms = [part.terms() for part in parts]
+        terms += ((rank, LEFT, None) for rank in self.departures.absent)
+        signature = signature_of(terms, fields)
+        spec = RequestSpec(
+            RequestKind.COLLECTIVE, self.native, signature=signature, is_checked=True
+        )
+        yield from outcome_of(spec, *buffers)
 
-    def waiting_for(self, endpoint: Endpoint) -> list[Task[Any]]:
-        """The other local ranks' tasks for the first collective that a rank has not submitted."""
-        return [
-            ticket.owner
-            for ticket in self._arrived.get(endpoint.collectives_submitted, {}).values()
-        ]
-
-    def compare(self, parts: list[Part], *, everywhere: bool) -> Steps[None]:
-        """Raise if ranks disagree about the collective: the local ones, or all."""
-        terms = [(part.rank, *part.terms()) for part in parts]
-        if everywhere and self.mpi_collectives is not None:
-            terms = yield from self.gather_notes([_spelled(*each) for each in terms])
-        first = next((each for each in terms if each[2] is not None), terms[0])
-        for other in terms:
-            if other[1] != first[1] or (other[2] is not None and other[2] != first[2]):
-                sides = [_spelled(*each) for each in (first, other)]
-                kind = Mismatch if everywhere or self.mpi_collectives is None else CommError
-                raise kind(
-                    "the ranks disagree about a collective: "
-                    + ", but ".join(
-                        f"rank {r} called {call}{data or ''}" for r, call, data in sides
-                    )
-                    + "; all must submit the same collectives in the same order, so give "
-                    "concurrent coroutines a dup() each"
-                )
-
-
-def _spelled(rank: int, call: str, data: Any) -> tuple[int, str, str | None]:
-    if isinstance(data, tuple):
-        data = " with {} {} and dtype {}".format(*data)
-    return rank, call, data
+    def agree_and_widen(self, parts: list[Part]) -> Steps[None]:
+        """Likewise, and give single numbers the widest type that any rank has."""
+        if not all(part.operation.mixes for part in parts):
+            yield from self.agree(parts)
+            return
+        kinds = np.array([max(NUMBERS.index(part.data.dtype) for part in parts), 0])
+        yield from self.agree(parts, [field(MAX, kinds.dtype, kinds.dtype, 1)], kinds, kinds[1:])
+        for part in parts:
+            part.data = part.data.astype(NUMBERS[kinds[1]], copy=False)
 
 
 class _Rendezvous(Procedure):
@@ -189,21 +153,22 @@ class _Rendezvous(Procedure):
     def steps(self, task: Task[Any]) -> Steps[None]:
         local_ranks, tickets = self._local_ranks, self._tickets
         parts = [ticket.part for ticket in tickets]
+        operation = parts[0].operation
         try:
-            if local_ranks.mpi_collectives is not None:
+            if local_ranks.processes is not None:
                 poller.check_running()
-            if local_ranks.is_checked or len(parts) > 1:
-                yield from local_ranks.compare(parts, everywhere=local_ranks.is_checked)
-            results = yield from parts[0].operation.rendezvous(local_ranks, parts)
-        except Exception as error:
-            is_from_mpi = local_ranks.mpi_collectives is not None and isinstance(
-                error, mpi().Exception
-            )
-            failure = as_comm_error(error) if is_from_mpi else error
+            if operation.is_compared and not operation.agrees_by_itself(parts[0].data):
+                yield from local_ranks.agree_and_widen(parts)
+            results = yield from operation.rendezvous(local_ranks, parts)
+        except Mismatch as error:
+            local_ranks.end_rendezvous(None)
             for ticket in tickets:
-                ticket.end(error=own_copy(failure))
-            local_ranks.end_rendezvous(None if isinstance(error, Mismatch) else failure)
+                ticket.end(error=CommError(*error.args), is_in_step=True)
+        except Exception as error:
+            local_ranks.end_rendezvous(error)
+            for ticket in tickets:
+                ticket.end(error=own_copy(error))
         else:
+            local_ranks.end_rendezvous(None)
             for ticket, result in zip(tickets, results, strict=True):
                 ticket.end(result)
-            local_ranks.end_rendezvous(None)

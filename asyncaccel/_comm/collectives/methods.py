@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array as array_module
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
@@ -11,13 +12,11 @@ import numpy as np
 from ..._array import Array, Declared, as_array, is_array
 from ..._backend.checks import writable
 from ..._kernel import EXACT_SUM, MAX, MIN, SUM, Op
-from ..._native import plain_bytes
 from ..._task import Task
 from ..endpoint import Endpoint
 from ..messages import pickled
 from ..options import Options
 from ..point_to_point import checked_rank
-from ..shortcut import Shortcut
 from .base import ArrayCollective, Barrier, check_out
 from .min_max_sum import FindMinMaxSum, MinMaxSum
 from .moves import AllToAll, Broadcast, Gather, Scatter, UnevenAllToAll, UnevenGather
@@ -25,18 +24,18 @@ from .objects import BroadcastObject, GatherObjects, ScatterObjects
 from .reductions import AllReduce, Reduce, Scan, reduced_dtype
 
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
-_PLAIN_DTYPES = frozenset(map(np.dtype, "ilfdFD"))
 
 
 class Collectives:
     """`x` is a scalar or an array, and the result is on the same side. `out` may be `x`."""
 
     _endpoint: Endpoint
-    _shortcut: Shortcut | None
 
     def barrier(self, **options: Unpack[Options]) -> Task[None]:
         """Ends once it has started on every rank."""
-        return self._endpoint.submit(Barrier(self._endpoint, "barrier"), (), options)
+        endpoint = self._endpoint
+        barrier = endpoint.plans.bind(Barrier, endpoint, (), ("barrier",), options)
+        return endpoint.submit(barrier, options)
 
     def bcast(
         self, x: Any, root: int = 0, *, out: Array | None = None, **options: Unpack[Options]
@@ -60,13 +59,11 @@ class Collectives:
         self, x: Any, op: Op = SUM, *, out: Array | None = None, **options: Unpack[Options]
     ) -> Task[Any]:
         """Combine all ranks' `x` element by element, and give every rank the result."""
-        x, scalar, out = _reduction_arguments(x, op, out)
-        endpoint, shortcut = self._endpoint, self._shortcut
-        if shortcut and not options and (task := shortcut.allreduce(x, scalar, out, op)):
-            return task
-        return endpoint.submit(
-            AllReduce(endpoint, "allreduce", x, scalar, out, op), (x, out), options
-        )
+        endpoint, scalar = self._endpoint, None
+        if type(x) is not np.ndarray:
+            x, scalar = _operand(x)
+        reduction = endpoint.plans.bind(_allreduce, endpoint, (x, out), (op, scalar), options, out)
+        return endpoint.submit(reduction, options)
 
     def reduce(
         self,
@@ -175,19 +172,17 @@ class Collectives:
         """Give every rank a copy of the `obj` of `root`, which is pickled now."""
         endpoint, root = self._endpoint, self._root(root)
         pickles = [pickled(obj)] if root == endpoint.rank else []
-        return endpoint.submit(
-            BroadcastObject(endpoint, "bcast_object", pickles, root), (), options
-        )
+        return endpoint.submit(BroadcastObject(endpoint, "bcast_object", pickles, root), options)
 
     def gather_object(self, obj: Any, root: int = 0, **options: Unpack[Options]) -> Task[Any]:
         """Give `root` the list of all ranks' `obj`, pickled now. The others get `None`."""
         gather = GatherObjects(self._endpoint, "gather_object", [pickled(obj)], self._root(root))
-        return self._endpoint.submit(gather, (), options)
+        return self._endpoint.submit(gather, options)
 
     def allgather_object(self, obj: Any, **options: Unpack[Options]) -> Task[list[Any]]:
         """As `gather_object`, for every rank."""
         gather = GatherObjects(self._endpoint, "allgather_object", [pickled(obj)], None)
-        return self._endpoint.submit(gather, (), options)
+        return self._endpoint.submit(gather, options)
 
     def scatter_object(
         self, objects: Iterable[Any] | None = None, root: int = 0, **options: Unpack[Options]
@@ -203,10 +198,10 @@ class Collectives:
                     f"give it one for each of the {endpoint.size} ranks"
                 )
         scatter = ScatterObjects(endpoint, "scatter_object", pickles, root)
-        return endpoint.submit(scatter, (), options)
+        return endpoint.submit(scatter, options)
 
     def _submit(self, collective: ArrayCollective, options: Options) -> Task[Any]:
-        return self._endpoint.submit(collective, (collective.x, collective.out), options)
+        return self._endpoint.submit(collective, options)
 
     def _root(self, root: int) -> int:
         return checked_rank(self._endpoint, root, "root")
@@ -252,6 +247,11 @@ class Collectives:
         return shares
 
 
+def _allreduce(endpoint: Endpoint, x: Any, out: Any, op: Op, scalar: type | None) -> AllReduce:
+    x, _, out = _reduction_arguments(x, op, out)
+    return AllReduce(endpoint, "allreduce", x, scalar, out, op)
+
+
 def _operand(x: Any) -> tuple[Array, type | None]:
     """`x` as an array, and the kind of scalar that it was. Scalars and lists are read now."""
     if type(x) is np.ndarray and not x.dtype.hasobject:
@@ -265,6 +265,8 @@ def _operand(x: Any) -> tuple[Array, type | None]:
         return as_array(np.array(x), "x"), np.generic
     if is_array(x) or type(x) is Declared:
         return as_array(x, "x"), None
+    if isinstance(x, bytearray | memoryview | array_module.array):
+        return as_array(np.asarray(memoryview(x)), "x"), None
     if isinstance(x, list | tuple | range | int | float):
         array = np.array(x)
         if array.dtype.kind in "biufc":
@@ -287,8 +289,6 @@ def _out(out: Any) -> Array | None:
 
 
 def _reduction_arguments(x: Any, op: Op, out: Any) -> tuple[Array, type | None, Array | None]:
-    if op is SUM and plain_bytes(x, out) and x.dtype in _PLAIN_DTYPES:  # the commonest call
-        return x, None, out
     array, scalar = _operand(x)
     dtype = array.dtype
     if not isinstance(op, Op):

@@ -26,6 +26,8 @@ class MinMaxSum(NamedTuple):
 
 
 class FindMinMaxSum(ArrayCollective):
+    takes_numbers = True
+
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         data = yield from staging.passable(self.x, False)
         records = yield from self.join_rendezvous(tickets[0], data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from ..._task import Steps, Task, graph
 from .. import staging
 from ..endpoint import Endpoint
 from ..staging import as_bytes
-from ..ticket import Mismatch
+from ..ticket import dtype_text
 from .base import ArrayCollective, Part
 from .hierarchical import cut
 from .local_ranks import LocalRanks
@@ -31,12 +30,7 @@ def _row_bytes(array: Array) -> int:
 
 def _portable(dtype: np.dtype[Any]) -> Any:
     """What makes the dtype again. A string pickles many times faster than a dtype."""
-    return dtype if dtype.names else dtype.str
-
-
-def _row_checksum(array: Array) -> int:
-    dtype = array.dtype
-    return zlib.crc32(repr((array.shape[1:], dtype.descr if dtype.names else dtype.str)).encode())
+    return dtype.str if dtype.isbuiltin == 1 else dtype
 
 
 class _FromRoot(NamedTuple):
@@ -81,7 +75,7 @@ class _Rooted(ArrayCollective):
 class Broadcast(_Rooted):
     only_moves = True
 
-    def form(self, data: Any) -> tuple[Any, ...] | None:
+    def form(self, data: Any) -> str | None:
         is_placeholder = self.scalar is not None and self.endpoint.rank != self.root
         return None if is_placeholder else super().form(data)
 
@@ -98,7 +92,7 @@ class Broadcast(_Rooted):
         out: Array = self.out
         is_in_place = out is self.x and self.x is not None
         if is_in_place and (out.shape != result.shape or out.dtype != result.dtype):
-            raise Mismatch(
+            raise CommError(
                 f"rank {self.root} broadcast shape {result.shape} of {result.dtype}, but rank "
                 f"{self.endpoint.rank} passed shape {out.shape} of {out.dtype}; "
                 "pass a like array on every rank, or None to get a new one"
@@ -174,6 +168,8 @@ class Scatter(_Rooted):
 class Gather(ArrayCollective):
     """To `root`, or to all if that is `None`."""
 
+    takes_numbers = True
+
     @property
     def only_moves(self) -> bool:  # type: ignore[override]
         return self.root is None and self.scalar is None
@@ -201,27 +197,20 @@ class Gather(ArrayCollective):
 
 
 class _Uneven(ArrayCollective):
-    """The ranks' numbers of rows may differ. They tell each other, and compare the rest then."""
+    """The ranks' numbers of rows may differ. They tell each other."""
 
     replayable = False
+    is_always_compared = True
+    takes_numbers = False
 
-    def form(self, data: Any) -> tuple[Any, ...] | None:
-        return "rows of shape", data.shape[1:], data.dtype
-
-    def check_rows(
-        self, local_ranks: LocalRanks, parts: list[Part], checksums: Array
-    ) -> Steps[None]:
-        if (checksums != checksums[0]).any():
-            yield from local_ranks.compare(parts, everywhere=True)
-            raise CommError(f"another rank is not in {self.label}; ASYNCACCEL_CHECK=1 tells more")
+    def form(self, data: Any) -> str | None:
+        return f"rows of shape {data.shape[1:]} and dtype {dtype_text(data.dtype)}"
 
 
 class UnevenGather(_Uneven, Gather):
     def count_rows(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[int]]:
-        own = [(len(p.data) if p.data.ndim else 1, _row_checksum(p.data)) for p in parts]
-        table = yield from local_ranks.gather_numbers(own)
-        yield from self.check_rows(local_ranks, parts, table[:, 1])
-        return list(table[:, 0].tolist())
+        own = [(len(part.data) if part.data.ndim else 1,) for part in parts]
+        return list((yield from local_ranks.gather_numbers(own))[:, 0].tolist())
 
 
 class AllToAll(ArrayCollective):
@@ -248,12 +237,11 @@ class UnevenAllToAll(_Uneven):
         notices = []
         for part in parts:
             counts = part.operation.counts
-            for_all = (len(part.data), max(counts), _row_checksum(part.data))
+            for_all = (len(part.data), max(counts))
             notices.append(np.array([(count, *for_all) for count in counts], np.int64))
         tables = [np.empty_like(notice) for notice in notices]
         yield from local_ranks.alltoall_evenly(notices, tables)
-        _, totals, largest, checksums = tables[0].T
-        yield from self.check_rows(local_ranks, parts, checksums)
+        _, totals, largest = tables[0].T
 
         row_bytes = _row_bytes(like)
         shapes = [(int(table[:, 0].sum()), *like.shape[1:]) for table in tables]

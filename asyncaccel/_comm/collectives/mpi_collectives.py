@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from math import inf
 from typing import Any
@@ -12,11 +13,12 @@ from numpy.typing import NDArray
 
 from ..._array import Array
 from ..._kernel import MAX, MIN, PROD, SUM, Op
-from ..._native import plain_bytes
+from ..._native import mpi_lock
 from ..._task import Steps
 from .. import library, staging
 from ..library import memory_of, mpi, post_bytes
 from ..poller import completion, poller
+from ..processes import Processes
 
 #: Each process's bytes in a buffer, as offsets and sizes.
 Ranges = tuple[Sequence[int], Sequence[int]]
@@ -44,13 +46,9 @@ def _packed(sizes: Sequence[int]) -> Ranges:
 class MpiCollectives:
     """Buffers are flat arrays of bytes, and `sizes` has an entry for each process."""
 
-    def __init__(self, comm: Any, *, is_ours: bool = True) -> None:
+    def __init__(self, processes: Processes) -> None:
         MPI = mpi()
-        poller.guard_finalisation()
-        self.comm = comm
-        self.here: int = comm.Get_rank()
-        self.size: int = comm.Get_size()
-        self._is_ours = is_ours
+        self.comm, self.here, self.size = processes.comm, processes.here, processes.size
         #: MPI's datatype and op for the reductions that it is trusted with.
         self.native: dict[tuple[Op, np.dtype[Any]], tuple[Any, Any]] = {
             (op, np.dtype(code)): (getattr(MPI, _TYPE_NAMES[code]), getattr(MPI, op.name))
@@ -58,19 +56,17 @@ class MpiCollectives:
             for code in codes
         }
 
-    def free(self) -> None:
-        if self._is_ours and not poller.is_finalised():
-            self.comm.Free()
-
     def barrier(self) -> Steps[None]:
-        yield from completion(self.comm.Ibarrier())
+        yield from completion(self.comm.Ibarrier)
 
     def bcast(self, data: Array, root: int) -> Steps[None]:
-        yield from completion(post_bytes(self.comm.Ibcast, data, root), data)
+        yield from completion(partial(post_bytes, self.comm.Ibcast, data, root), data)
 
     def allgather(self, own: Array, whole: Array, sizes: Sequence[int]) -> Steps[None]:
         if min(sizes) == max(sizes) and sum(sizes) <= library.MAX_COUNT:
-            yield from completion(self.comm.Iallgather(_bytes(own), _bytes(whole)), own, whole)
+            yield from completion(
+                partial(self.comm.Iallgather, _bytes(own), _bytes(whole)), own, whole
+            )
         else:
             # Not Iallgatherv, whose arrays of counts mpi4py frees while MPI may still read them.
             to_each = [0] * self.size, [own.nbytes] * self.size
@@ -83,8 +79,8 @@ class MpiCollectives:
             to_root, from_each = self._ranges_at_root(sizes, root)
             yield from self._exchange(own, to_root, whole, from_each, inf)
         else:
-            request = self.comm.Igatherv(_bytes(own), _ranges(whole, _packed(sizes)), root)
-            yield from completion(request, own, whole)
+            post = partial(self.comm.Igatherv, _bytes(own), _ranges(whole, _packed(sizes)), root)
+            yield from completion(post, own, whole)
 
     def scatter(
         self, whole: Array | None, own: Array, sizes: Sequence[int], root: int
@@ -93,8 +89,8 @@ class MpiCollectives:
             from_root, to_each = self._ranges_at_root(sizes, root)
             yield from self._exchange(whole, to_each, own, from_root, inf)
         else:
-            request = self.comm.Iscatterv(_ranges(whole, _packed(sizes)), _bytes(own), root)
-            yield from completion(request, own, whole)
+            post = partial(self.comm.Iscatterv, _ranges(whole, _packed(sizes)), _bytes(own), root)
+            yield from completion(post, own, whole)
 
     def _ranges_at_root(self, sizes: Sequence[int], root: int) -> tuple[Ranges, Ranges]:
         """Of this process's own buffer, and of the whole, which only the root has."""
@@ -113,7 +109,9 @@ class MpiCollectives:
     ) -> Steps[None]:
         """No process's buffers exceed `bound`; all agree on that, and on `is_even`."""
         if is_even and bound <= library.MAX_COUNT:
-            yield from completion(self.comm.Ialltoall(_bytes(send), _bytes(receive)), send, receive)
+            yield from completion(
+                partial(self.comm.Ialltoall, _bytes(send), _bytes(receive)), send, receive
+            )
         else:
             ranges = _packed(send_sizes), _packed(receive_sizes)
             yield from self._exchange(send, ranges[0], receive, ranges[1], bound)
@@ -122,20 +120,21 @@ class MpiCollectives:
         self, send: Array, sent: Ranges, receive: Array, received: Ranges, bound: float
     ) -> Steps[None]:
         if bound <= library.MAX_COUNT:
-            request = self.comm.Ialltoallv(_ranges(send, sent), _ranges(receive, received))
-            yield from completion(request, send, receive)
+            post = partial(self.comm.Ialltoallv, _ranges(send, sent), _ranges(receive, received))
+            yield from completion(post, send, receive)
             return
         # Offsets and sizes that no int can hold go into one datatype for each peer.
         sides = []
         for array, (offsets, sizes) in ((send, sent), (receive, received)):
-            types = list(map(library.byte_range_type, offsets, sizes))
+            with mpi_lock:
+                types = list(map(library.byte_range_type, offsets, sizes))
             memory = memory_of(np.empty(1, staging.BYTE) if array is None else array)
             sides.append((memory, [min(size, 1) for size in sizes], [0] * self.size, types))
         try:
-            yield from completion(self.comm.Ialltoallw(*sides), send, receive)
+            yield from completion(partial(self.comm.Ialltoallw, *sides), send, receive)
         finally:
-            if not poller.is_finalised():
-                for datatype in (*sides[0][3], *sides[1][3]):
+            with mpi_lock:
+                for datatype in () if poller.is_finalised() else (*sides[0][3], *sides[1][3]):
                     datatype.Free()
 
     def reduce(
@@ -147,40 +146,8 @@ class MpiCollectives:
         for start in range(0, own.size, most):
             part = slice(start, start + most)
             target = None if result is None else (result[part], datatype)
-            request = getattr(self.comm, call)((own[part], datatype), target, mpi_op, *root)
-            yield from completion(request, own, result)
-
-    def post_allreduce(
-        self, x: NDArray[Any], out: Array | None, op: Op
-    ) -> tuple[Any, NDArray[Any], NDArray[Any]] | None:
-        """The request and its two buffers; None unless one call on these arrays will do."""
-        native = self.native.get((op, x.dtype))
-        if not (native and 0 < plain_bytes(x) <= library.MAX_COUNT):
-            return None
-        if out is None:
-            out = np.empty(x.shape, x.dtype)
-        elif not plain_bytes(x, out):
-            if not plain_bytes(out):
-                return None
-            if np.may_share_memory(x, out):
-                # Not MPI_IN_PLACE, which every rank would have to choose.
-                if x.nbytes > staging.INLINE_BYTES:
-                    return None
-                x = x.copy()
-        datatype, mpi_op = native
-        return self.comm.Iallreduce((x, datatype), (out, datatype), mpi_op), x, out
-
-    def duplicate(self) -> Steps[Any]:
-        comm, request = self.comm.Idup()
-        yield from completion(request, comm)
-        return comm
-
-    def split(self, color: int | None, key: int) -> Steps[Any]:
-        """MPI's split blocks, so all processes must be known to be on their way here."""
-        MPI = mpi()
-        cost = inf if MPI.Query_thread() == MPI.THREAD_MULTIPLE else 0
-        color = MPI.UNDEFINED if color is None else color
-        return (yield from staging.compute(cost, self.comm.Split, color, key))
+            post = partial(getattr(self.comm, call), (own[part], datatype), target, mpi_op, *root)
+            yield from completion(post, own, result)
 
 
 def _bytes(array: Array) -> tuple[Any, ...]:

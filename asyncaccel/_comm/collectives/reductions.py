@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..._array import Array
 from ..._kernel import EXACT_SUM, Op
-from ..._task import Steps, Task
-from .. import staging
+from ..._task import Steps
+from .. import library, staging
+from ..agreement import Field, as_number, field, fit
 from ..endpoint import Endpoint
-from .base import ArrayCollective, Part
+from ..operation import Lowered
+from ..program import PlanBuilder
+from .base import ArrayCollective, Part, as_scalar
 from .folding import Flat, Rule, fold, fold_prefixes, sum_exactly
-from .local_ranks import CollectiveTicket, LocalRanks
-from .lone import LoneCall, allreduce_alone
+from .local_ranks import LocalRanks
 
 
 def reduced_dtype(op: Op, dtype: np.dtype[Any], out: Array | None) -> np.dtype[Any]:
@@ -27,6 +31,8 @@ def reduced_dtype(op: Op, dtype: np.dtype[Any], out: Array | None) -> np.dtype[A
 class Reduce(ArrayCollective):
     """To `root`, or to all if that is `None`."""
 
+    takes_numbers = True
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -37,8 +43,8 @@ class Reduce(ArrayCollective):
         op: Op,
         root: int | None = None,
     ) -> None:
-        self.endpoint, self._label, self.root = endpoint, label, root
-        self.x, self.scalar, self.out, self.op = x, scalar, out, op
+        super().__init__(endpoint, label, x, scalar, out, root)
+        self.op = op
 
     @property
     def has_result(self) -> bool:
@@ -83,25 +89,83 @@ class Reduce(ArrayCollective):
 
 
 class AllReduce(Reduce):
-    def start(self, task: Task[Any]) -> None:
-        ticket = self._ticket(task)
-        ticket.waiter = task
-        if not allreduce_alone(ticket, self.x, self.out, self.op, self._result_scalar):
-            ticket.waiter = None
-            super().start(task)
+    def _fields(self, target: np.dtype[Any] | None = None) -> list[Field | None] | None:
+        """If its values travel with the signature. That depends only on what ranks agree on."""
+        local_ranks, x = self.endpoint.local_ranks, self.x
+        if not (local_ranks.is_one_each and local_ranks.is_checked):
+            return None
+        assert x is not None
+        target = reduced_dtype(self.op, x.dtype, None) if target is None else target
+        fields = [field(self.op, x.dtype, None if self.mixes else target, x.size)]
+        return fields if fit(fields) else None
 
-    def adopt(self, task: Task[Any], request: Any, source: Array, result: Array) -> LoneCall:
-        """Take over a request that was posted in its turn."""
-        ticket = self._ticket(task)
-        ticket.waiter = task
-        return LoneCall(ticket, source, result, self._result_scalar)
+    def agrees_by_itself(self, data: Any) -> bool:
+        return self._fields() is not None
 
-    @property
-    def _result_scalar(self) -> type | None:
-        return self.scalar if self.out is None else None
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
+        if (fields := self._fields()) is None:
+            return (yield from super().rendezvous(local_ranks, parts))
+        data = parts[0].data
+        if self.mixes:
+            yield from local_ranks.agree(parts, fields, data, raw := np.empty(2, np.int64))
+            return [np.array(as_number(self.op, raw))]
+        result = staging.buffer(self.gpu, data.shape, reduced_dtype(self.op, data.dtype, None))
+        yield from local_ranks.agree(parts, fields, data, result)
+        return [result]
 
-    def _ticket(self, task: Task[Any]) -> CollectiveTicket:
-        return self.endpoint.tickets[task][0]  # type: ignore[return-value]
+    def lower(self) -> Lowered | None:
+        x, out, op, local_ranks = self.x, self.out, self.op, self.endpoint.local_ranks
+        assert x is not None
+        arrays = [x] if out is None else [x, out]
+        if not local_ranks.is_one_each or not all(staging.is_passable(a, False) for a in arrays):
+            return None
+        plan, dtype = PlanBuilder(x, out), reduced_dtype(op, x.dtype, out)
+        fields, decode, source = self._fields(dtype), None, (0, 0)
+        if fields and self.mixes:
+            if out is not None or self.scalar is None:
+                return None
+            result = plan.new_result((2,), np.dtype(np.int64))
+            decode = partial(as_number if self.scalar is object else _as_numpy_number, op)
+        else:
+            result = plan.new_result(x.shape, dtype) if out is None else 1
+            decode = None if self.scalar is None else partial(as_scalar, scalar=self.scalar)
+        if fields:
+            spec = self.spec(self.form(x), fields)
+        elif reduction := mpi_reduction(local_ranks, op, x.dtype, x.size):
+            if out is not None and staging.may_overlap(x, out):
+                source = plan.set_aside(
+                    0
+                )  # not MPI_IN_PLACE, which every rank would have to choose
+            spec = self.spec(self.form(x), (), reduction, x.nbytes)
+        else:
+            return None
+        plan.wait_for(plan.begin(spec, source, (result, 0)))
+        return plan.finish(
+            self,
+            (lambda arrays: (arrays[:1], arrays[1:2])) if out is not None else _reads_the_first,
+            decode=decode,
+            bytes_moved=x.nbytes,
+            explain=self.explanation(),
+        )
+
+
+def _reads_the_first(arrays: Sequence[Array]) -> tuple[Sequence[Any], Sequence[Any]]:
+    return arrays[:1], ()
+
+
+def _as_numpy_number(op: Op, raw: Array) -> Any:
+    return np.array(as_number(op, raw))[()]
+
+
+def mpi_reduction(
+    local_ranks: LocalRanks, op: Op, dtype: np.dtype[Any], count: int
+) -> tuple[int, int, int] | None:
+    """The count and the handles of MPI's allreduce, if `fold` would come down to one call of it."""
+    mpi_collectives = local_ranks.mpi_collectives
+    native = mpi_collectives and mpi_collectives.native.get((op, dtype))
+    if not native or not 0 < count * dtype.itemsize <= library.MAX_COUNT:
+        return None
+    return count, native[0].handle, native[1].handle
 
 
 class Scan(Reduce):

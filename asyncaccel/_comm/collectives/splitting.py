@@ -10,37 +10,38 @@ from ..._backend.checks import checked_int
 from ..._task import Steps
 from ..channel import Channel
 from ..endpoint import Endpoint
+from ..ownership import this_coroutine
 from ..rank_map import RankMap
 from .base import Collective, Part
 from .local_ranks import LocalRanks
-from .mpi_collectives import MpiCollectives
 
 
 class _Derive(Collective):
     replayable = False
+    is_always_compared = True
 
     def __init__(self, endpoint: Endpoint, label: str, wrap: Callable[[Endpoint], Any]) -> None:
         super().__init__(endpoint, label)
-        self._wrap = wrap
+        self._wrap, self._creator = wrap, this_coroutine()
 
     def join(self, local_ranks: LocalRanks, rank: int) -> Any:
         """This rank's side of a new communicator, as a Comm."""
+        if (guard := local_ranks.members[rank].guard) is not None:
+            guard.lend_from(self._creator)
         return self._wrap(Endpoint(local_ranks, rank, self.endpoint.rank_state))
 
 
-def _duplicate(mpi_collectives: MpiCollectives | None) -> Steps[MpiCollectives | None]:
-    return (
-        None
-        if mpi_collectives is None
-        else MpiCollectives((yield from mpi_collectives.duplicate()))
-    )
-
-
 class Duplicate(_Derive):
+    def __init__(self, endpoint: Endpoint, wrap: Callable[[Endpoint], Any], check: bool) -> None:
+        super().__init__(endpoint, "dup", wrap)
+        self._check = check
+
+    def call_text(self) -> str:
+        return "dup" if self._check else "dup(check=False)"
+
     def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
-        twin = LocalRanks(
-            local_ranks.rank_map, (yield from _duplicate(local_ranks.mpi_collectives))
-        )
+        processes = local_ranks.processes and (yield from local_ranks.processes.duplicate())
+        twin = LocalRanks(local_ranks.rank_map, processes, self._check)
         return [part.operation.join(twin, part.rank) for part in parts]
 
 
@@ -62,19 +63,19 @@ class Split(_Derive):
 
         here, by_group = local_ranks.rank_map.here, {}
         for batch in _batches([group for group in groups if len(group.members) > 1]):
-            assert local_ranks.mpi_collectives is not None
+            assert local_ranks.processes is not None
             color = next((c for c, group in enumerate(batch) if here in group.members), None)
             key = 0 if color is None else batch[color].place_of(here)
-            comm = yield from local_ranks.mpi_collectives.split(color, key)
+            processes = yield from local_ranks.processes.split(color, key)
             if color is not None:
-                by_group[batch[color]] = MpiCollectives(comm)
+                by_group[batch[color]] = processes
 
         comms = {}
         operations = {part.rank: part.operation for part in parts}
         for group in groups:
             if here in group.members:
                 rank_map = RankMap(list(group.members.values()), group.place_of(here))
-                new = LocalRanks(rank_map, by_group.get(group))
+                new = LocalRanks(rank_map, by_group.get(group), local_ranks.is_checked)
                 for rank in rank_map.local:
                     old_rank = group.old_ranks[rank]
                     comms[old_rank] = operations[old_rank].join(new, rank)
@@ -116,18 +117,9 @@ def _batches(groups: list[_SplitGroup]) -> list[list[_SplitGroup]]:
 
 class OpenChannel(Collective):
     replayable = False
+    is_always_compared = True
 
     def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
-        if local_ranks.private is None:
-            mpi_collectives = yield from _duplicate(local_ranks.mpi_collectives)
-            local_ranks.private = mpi_collectives, local_ranks.new_transport(mpi_collectives)
-        transport = local_ranks.private[1]
-        tag = local_ranks.channels_opened % (transport.max_tag + 1)
-        local_ranks.channels_opened += 1
-        channels = []
-        for part in parts:
-            endpoint = part.operation.endpoint
-            if endpoint.private_route is None:
-                endpoint.private_route = local_ranks.new_route(endpoint, transport)
-            channels.append(Channel(endpoint, endpoint.private_route, tag))
-        return channels
+        yield from ()
+        engine, tag = local_ranks.open_channel()
+        return [Channel(part.operation.endpoint, engine, tag) for part in parts]

@@ -56,7 +56,7 @@ class _Speaker:
             say = next(self._talk) if notes is None else self._talk.send(Heard(notes, letters))
         except StopIteration as returned:
             self.result, is_done = returned.value, True
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             complaint = (TypeError if isinstance(error, TypeError) else ValueError, str(error))
         pickled = {rank: pickle.dumps(say.letters[rank]) for rank in sorted(say.letters)}
         self.post = np.frombuffer(b"".join(pickled.values()), staging.BYTE)

@@ -19,16 +19,13 @@ def as_arrays(values: Sequence[Any], label: str) -> list[Array]:
     return [as_array(value, f"each argument of {label}") for value in values]
 
 
-def as_outs(out: Any, count: int) -> list[Array]:
-    outs = out if isinstance(out, tuple | list) else (out,)
+def as_outs(outs: Sequence[Any], count: int) -> list[Array]:
     if len(outs) != count:
         raise ValueError(f"out= has {len(outs)} arrays for {count} to exchange; give one for each")
     return [as_array(each, "out=") for each in outs]
 
 
 def check_op(op: Op, arrays: list[Array]) -> None:
-    if not isinstance(op, Op):
-        raise TypeError(f"op must be aa.SUM, another built-in or an aa.Op, not {op!r}")
     for array in arrays:
         if array.dtype.kind not in "biufc":
             raise TypeError(f"cannot accumulate dtype {array.dtype}; pass each numeric field")

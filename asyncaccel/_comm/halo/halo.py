@@ -14,18 +14,21 @@ from ..._backend import PLACEHOLDER
 from ..._backend.checks import writable
 from ..._errors import ClosedError
 from ..._kernel import SUM, Indices, Op
+from ..._kernel.ops import StandardOp
+from ..._native import Plans
 from ..._queue import BaseQueue
 from ..._task import Operation, Task
 from ..channel import Channel
 from ..comm import Comm
 from ..endpoint import Endpoint
 from ..options import Options
+from ..ownership import Guard
 from ..staging import gpu_of
 from . import checks, planning
 from .blocks import GridBlock
 from .building import Build
-from .operations import Accumulate, Exchange
-from .packing import Packing
+from .operations import Exchange
+from .packing import Packing, is_aligned
 from .plan import NO_SIDE, HaloPlan, RowMapping
 
 #: How many combinations of shapes and dtypes keep their buffers.
@@ -45,9 +48,15 @@ class Halo:
         if not isinstance(channel, Channel):
             raise TypeError("await Halo.from_ghosts, Halo.from_lists or Halo.grid to get a Halo")
         self._channel, self._plan, self._grid_block = channel, plan, block
-        self._exchange = RowMapping("exchange", plan.shared, plan.ghosts, plan)
-        self._accumulate = RowMapping("accumulate", plan.ghosts, plan.shared, plan, combines=True)
-        self._halves: dict[str, RowMapping] = {}
+        self._mappings = {
+            "exchange": RowMapping("exchange", plan.shared, plan.ghosts, plan),
+            "accumulate": RowMapping("accumulate", plan.ghosts, plan.shared, plan, combines=True),
+        }
+        self._plans, self._guard = Plans(), None
+        if (comms_guard := channel.endpoint.member.guard) is not None:
+            self._guard = Guard("a Halo", "build one for each")
+            self._guard.lend_from(comms_guard.holder)
+            channel.endpoint.member.halo_guards.add(self._guard)
         self._packings: dict[tuple[Any, ...], Packing] = {}
         self._is_closed = False
 
@@ -68,7 +77,7 @@ class Halo:
         """
         endpoint = _endpoint_of(comm)
         talk = planning.from_ghosts(comm.rank, n_owned, ghost_ids, owned_ids)
-        return endpoint.submit(Build(endpoint, "Halo.from_ghosts", talk, cls), (), options)
+        return endpoint.submit(Build(endpoint, "Halo.from_ghosts", talk, cls), options)
 
     @classmethod
     def from_lists(
@@ -84,7 +93,7 @@ class Halo:
         """
         endpoint = _endpoint_of(comm)
         talk = planning.from_lists(comm.rank, comm.size, send, recv)
-        return endpoint.submit(Build(endpoint, "Halo.from_lists", talk, cls), (), options)
+        return endpoint.submit(Build(endpoint, "Halo.from_lists", talk, cls), options)
 
     @classmethod
     def grid(
@@ -108,7 +117,7 @@ class Halo:
         endpoint = _endpoint_of(comm)
         talk = planning.grid(comm.rank, comm.size, global_shape, width, periodic, dims, corners)
         build = Build(endpoint, "Halo.grid", talk, lambda channel, parts: cls(channel, *parts))
-        return endpoint.submit(build, (), options)
+        return endpoint.submit(build, options)
 
     def exchange(
         self, *arrays: Array, out: Array | Sequence[Array] | None = None, **options: Unpack[Options]
@@ -119,16 +128,10 @@ class Halo:
         an array for each of `arrays`, the ghosts go there instead, and the Task gives `out`. It is
         shaped like a local array; after `from_ghosts` it may also hold just the ghosts.
         """
-        mapping = self._exchange
-        sources = targets = checks.as_arrays(arrays, mapping.label)
-        if out is not None:
-            targets = checks.as_outs(out, len(sources))
-            if self._plan.n_owned and targets[0].shape[:1] == (len(mapping.target),):
-                mapping = self._exchange_to_compact
-        packing = self._packing(mapping, sources, targets)
-        return self._submit(
-            Exchange(self._channel, packing, sources, targets, out), sources, options, out is None
-        )
+        if out is None:
+            return self._submit("exchange", arrays, len(arrays), None, options)
+        outs = tuple(out) if isinstance(out, tuple | list) else (out,)
+        return self._submit("exchange", arrays + outs, len(arrays), None, options, out)
 
     def accumulate(self, *arrays: Array, op: Op = SUM, **options: Unpack[Options]) -> Task[None]:
         """Combine the ghosts into the rows that they are copies of, and leave the ghosts alone.
@@ -136,29 +139,63 @@ class Halo:
         An owner's value comes first, and then the ghosts in rank order, so the bits are the same
         in every run and on every device.
         """
-        local = checks.as_arrays(arrays, "accumulate")
-        checks.check_op(op, local)
-        packing = self._packing(self._accumulate, local, local)
-        return self._submit(Accumulate(self._channel, packing, local, op), local, options, True)
+        if not isinstance(op, Op):
+            raise TypeError(f"op must be aa.SUM, another built-in or an aa.Op, not {op!r}")
+        return self._submit("accumulate", arrays, len(arrays), op, options)
 
     def recv_lower(self, *arrays: Array, **options: Unpack[Options]) -> Task[None]:
         """Fill the ghosts that lower ranks own, from their `send_upper`."""
-        return self._half("recv_lower", arrays, options)
+        return self._submit("recv_lower", arrays, len(arrays), None, options)
 
     def send_upper(self, *arrays: Array, **options: Unpack[Options]) -> Task[None]:
         """Send owned rows to the `recv_lower` of higher ranks."""
-        return self._half("send_upper", arrays, options)
+        return self._submit("send_upper", arrays, len(arrays), None, options)
 
     def recv_upper(self, *arrays: Array, **options: Unpack[Options]) -> Task[None]:
         """Fill the ghosts that higher ranks own, from their `send_lower`."""
-        return self._half("recv_upper", arrays, options)
+        return self._submit("recv_upper", arrays, len(arrays), None, options)
 
     def send_lower(self, *arrays: Array, **options: Unpack[Options]) -> Task[None]:
         """Send owned rows to the `recv_upper` of lower ranks."""
-        return self._half("send_lower", arrays, options)
+        return self._submit("send_lower", arrays, len(arrays), None, options)
 
-    def _half(self, label: str, arrays: Sequence[Array], options: Options) -> Task[None]:
-        if label not in self._halves:
+    def _submit(
+        self,
+        label: str,
+        arrays: tuple[Any, ...],
+        count: int,
+        op: Op | None,
+        options: Options,
+        out: Any = None,
+    ) -> Task[Any]:
+        """`count` of the arrays are sent, and the others are those of `out`."""
+        if self._is_closed:
+            raise ClosedError(f"cannot {label}: the Halo is closed; build a new one")
+        params = label, count, op, out is not None
+        operation = self._plans.bind(Halo._describe, (self, out), arrays, params, options, out)
+        if not self.neighbours and out is None and _only_keeps_its_place(operation, options):
+            self._channel.endpoint.executor_for(operation, options)
+            options = {**options, "name": options.get("name") or label}
+            operation = PLACEHOLDER
+        return self._channel.endpoint.submit(operation, options)
+
+    @staticmethod
+    def _describe(owner: tuple[Halo, Any], *arguments: Any) -> Exchange:
+        (self, out), (*arrays, label, count, op, has_out) = owner, arguments
+        sources = targets = checks.as_arrays(arrays[:count], label)
+        mapping = self._mapping(label)
+        if has_out:
+            targets = checks.as_outs(arrays[count:], count)
+            if self._plan.n_owned and targets[0].shape[:1] == (len(mapping.target),):
+                mapping = self._exchange_to_compact
+        if op is not None:
+            checks.check_op(op, sources)
+        packing = self._packing(mapping, sources, targets, op)
+        guard = None if mapping.is_half else self._guard
+        return Exchange(self._channel, packing, sources, targets, op, guard, out)
+
+    def _mapping(self, label: str) -> RowMapping:
+        if label not in self._mappings:
             plan, endpoint = self._plan, self._channel.endpoint
             here = endpoint.rank
             wanted = range(here) if label.endswith("lower") else range(here + 1, endpoint.size)
@@ -166,10 +203,8 @@ class Halo:
                 sides = plan.shared.only(wanted), NO_SIDE
             else:
                 sides = NO_SIDE, plan.ghosts.only(wanted)
-            self._halves[label] = RowMapping(label, *sides, plan, is_half=True)
-        local = checks.as_arrays(arrays, label)
-        packing = self._packing(self._halves[label], local, local)
-        return self._submit(Exchange(self._channel, packing, local, local), local, options, False)
+            self._mappings[label] = RowMapping(label, *sides, plan, is_half=True)
+        return self._mappings[label]
 
     @cached_property
     def _exchange_to_compact(self) -> RowMapping:
@@ -177,33 +212,24 @@ class Halo:
         ghosts = plan.ghosts.shifted(-(plan.n_owned or 0))
         return RowMapping("exchange", plan.shared, ghosts, plan, is_apart=True)
 
-    def _packing(self, mapping: RowMapping, sources: list[Array], targets: list[Array]) -> Packing:
-        if self._is_closed:
-            raise ClosedError(f"cannot {mapping.label}: the Halo is closed; build a new one")
+    def _packing(
+        self, mapping: RowMapping, sources: list[Array], targets: list[Array], op: Op | None
+    ) -> Packing:
         if len(mapping.target):
             for target in targets:
                 writable(target)
         arrays = sources if targets is sources else sources + targets
-        key = (mapping, len(sources), *map(_layout_key, arrays))
+        built_in = op if isinstance(op, StandardOp) else None
+        key = (mapping, len(sources), built_in, *map(_layout_key, arrays))
         packing = self._packings.get(key)
         if packing is None:
             checks.check_fit(mapping, sources, targets)
             if len(self._packings) >= _MAX_PACKINGS:
                 self._packings = {}
-            packing = Packing(mapping, sources, targets, self._channel.takes_device)
+                self._plans.clear()
+            packing = Packing(mapping, sources, targets, self._channel.engine.takes_device, op)
             self._packings[key] = packing
         return packing
-
-    def _submit(
-        self, operation: Operation, arrays: list[Array], options: Options, may_idle: bool
-    ) -> Task[Any]:
-        if may_idle and not self.neighbours and options.get("after") is None:
-            queue = options.get("queue")
-            if isinstance(queue, BaseQueue):
-                # With nobody to wait for, the queue's work need not return to Python here.
-                options = {**options, "name": options.get("name") or operation.label}
-                operation = PLACEHOLDER
-        return self._channel.endpoint.submit(operation, arrays, options)
 
     def close(self) -> None:
         """Refuse new operations, and free the buffers as the pending ones end. May be repeated.
@@ -211,6 +237,7 @@ class Halo:
         It neither waits nor involves other ranks.
         """
         self._is_closed, self._packings = True, {}
+        self._plans.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -279,8 +306,14 @@ class Halo:
         return f"<Halo on rank {rank}: {state}>"
 
 
+def _only_keeps_its_place(operation: Operation, options: Options) -> bool:
+    """With nobody to wait for, the queue's work need not return to Python for an exchange."""
+    is_on_queue = options.get("after") is None and isinstance(options.get("queue"), BaseQueue)
+    return is_on_queue and not operation.is_message
+
+
 def _layout_key(array: Array) -> tuple[Any, ...]:
-    return array.shape, array.strides, array.dtype, gpu_of(array)
+    return array.shape, array.strides, array.dtype, gpu_of(array), is_aligned(array)
 
 
 def _endpoint_of(comm: Comm) -> Endpoint:

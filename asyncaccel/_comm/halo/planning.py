@@ -16,6 +16,7 @@ from .plan import NO_ROWS, HaloPlan, Rows, Side
 
 #: 2**64 over the golden ratio. Multiplying by it spreads even evenly spaced ids over all ranks.
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+_MAX_ROWS = 2**62
 
 
 def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk[HaloPlan]:
@@ -27,6 +28,8 @@ def from_ghosts(rank: int, n_owned: Any, ghost_ids: Any, owned_ids: Any) -> Talk
         )
 
     notes, _ = yield Say((n_owned, owned_ids is not None))
+    if (total := sum(count for count, _ in notes)) >= _MAX_ROWS:
+        raise ValueError(f"the ranks own {total} rows, and their ids must fit in an int64")
     starts = np.cumsum([0, *(count for count, _ in notes)])
     if any(is_numbered for _, is_numbered in notes):
         if owned_ids is None:

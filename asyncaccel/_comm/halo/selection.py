@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._array import Array
 from ..._backend import Backend
+from ..._kernel import Op
 from ..._task import Operation, Task, step
 from .. import staging
 from .plan import Rows, as_run
@@ -84,9 +85,11 @@ class Selection:
     def gather(self, array: Array, buffer: Array) -> Operation:
         return self._backend.copy_rows(buffer, self._span(array), src_rows=self._device_rows)
 
-    def scatter(self, array: Array, buffer: Array) -> Operation:
+    def scatter(self, array: Array, buffer: Array, op: Op | None = None) -> Operation:
+        """With `op`, which needs `places`, the buffer's rows are combined into the array's."""
+        rows, places = self._device_rows, self._device_places
         return self._backend.copy_rows(
-            self._span(array), buffer, dst_rows=self._device_rows, src_rows=self._device_places
+            self._span(array), buffer, dst_rows=rows, src_rows=places, op=op
         )
 
     def _span(self, array: Array) -> Array:

@@ -6,7 +6,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-#include "runtime.h"
+#include "requests.h"
 
 #define MAX_PARTITIONS 64
 #define CHUNKS_PER_THREAD 8
@@ -15,6 +15,10 @@
 #define SHORT_REDUCTION_CHUNK 2048
 /* On work shorter than this, calling a helper costs more time than the helper saves. */
 #define WORTH_SHARING_NS 8000
+/* While requests are posted, a chunk is run in slices of about this length, with polls between them. */
+#define SLICE_NS 50000
+/* A reduction's chunk cannot be sliced, as its bits would depend on timing. So even one thread gets up to so many chunks. */
+#define LONE_REDUCTION_CHUNKS 64
 
 /* Consecutive chunks. Each thread starts on its own partition, whose data may still be in its cache from the last launch,
  * and then takes chunks from the others. */
@@ -55,13 +59,34 @@ int64_t aa_chunk_size(const aa_work *work, int64_t count, int threads) {
         int64_t smallest = work->routine->merge ? divide_up(count, MAX_PARTIALS) : 1;
         return work->grain > smallest ? work->grain : smallest;
     }
-    if (threads == 1 || count < 2) return count ? count : 1;
-    int64_t size = divide_up(count, (int64_t)threads * CHUNKS_PER_THREAD);
+    if (count < 2 || (threads == 1 && (!work->routine->merge || count <= 2 * SHORT_REDUCTION_CHUNK))) return count ? count : 1;
+    int64_t size = divide_up(count, threads == 1 ? LONE_REDUCTION_CHUNKS : (int64_t)threads * CHUNKS_PER_THREAD);
+    if (threads == 1 && size < SHORT_REDUCTION_CHUNK) return SHORT_REDUCTION_CHUNK;
     if (work->routine->merge && size > 4 * AA_CACHE_LINE && size < SHORT_REDUCTION_CHUNK) {
         int64_t per_thread = count / threads / SHORT_REDUCTION_CHUNK;
         size = divide_up(count, threads * (per_thread > 2 ? per_thread : 2));
     }
     return size > 4 * AA_CACHE_LINE ? divide_up(size, AA_CACHE_LINE) * AA_CACHE_LINE : size; /* whole SIMD vectors */
+}
+
+int64_t aa_run_chunk(const aa_work *work, int64_t begin, int64_t end, void *partial) {
+    aa_routine *routine = work->routine;
+    if (!aa_has_requests() || routine->merge || work->grain || end - begin < 2) {
+        int64_t error = routine->chunk(work->words, begin, end, partial);
+        aa_poll_if_due();
+        return error;
+    }
+    for (int64_t size = 1; begin < end; begin += size) {
+        /* With no estimate, or one from cheaper arguments, a slice that is too long must not be all of the range. */
+        float estimate = routine->ns_per_index, most = (float)divide_up(end - begin, size == 1 ? 2 : 1);
+        size = !aa_has_requests() ? end - begin : estimate < 0 ? 1 : estimate * most < SLICE_NS ? (int64_t)most : (int64_t)(SLICE_NS / estimate) + 1;
+        if (size > end - begin) size = end - begin;
+        int64_t started = aa_now(), error = routine->chunk(work->words, begin, begin + size, partial);
+        if (error) return error;
+        routine->ns_per_index = (float)(aa_now() - started) / (float)size;
+        aa_poll_if_due();
+    }
+    return 0;
 }
 
 /* Runs one chunk of a partition, if any is left, and gives the number of its indices. */
@@ -72,7 +97,7 @@ static int64_t run_chunk(parallel_loop *loop, partition *partition) {
     int64_t begin = loop->begin + chunk * loop->chunk_size;
     int64_t size = loop->end - begin < loop->chunk_size ? loop->end - begin : loop->chunk_size;
     void *partial = loop->partials ? loop->partials + chunk * loop->stride : NULL;
-    int64_t error = loop->work->routine->chunk(loop->work->words, begin, begin + size, partial);
+    int64_t error = aa_run_chunk(loop->work, begin, begin + size, partial);
     if (error) atomic_compare_exchange_strong(&loop->error, &(int64_t){0}, error);
     return size;
 }
@@ -165,7 +190,7 @@ static int64_t run_range(const aa_work *work, int64_t begin, int64_t end, int th
     loop.work = work, loop.begin = begin, loop.end = end, loop.partials = partials, loop.stride = stride;
     loop.chunk_size = aa_chunk_size(work, end - begin, threads);
     int64_t chunks = divide_up(end - begin, loop.chunk_size);
-    if (chunks <= 1) return chunks ? work->routine->chunk(work->words, begin, end, partials) : 0;
+    if (chunks <= 1) return chunks ? aa_run_chunk(work, begin, end, partials) : 0;
 
     int wanted = (chunks < threads ? (int)chunks : threads) - 1;
     loop.request = (aa_helper_request){.join = run_partitions, .priority = priority, .wanted = wanted};

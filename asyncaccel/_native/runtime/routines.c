@@ -1,10 +1,10 @@
 /* The routines that need no compiler at run time. */
 #include <string.h>
 
-#include "runtime.h"
+#include "requests.h"
 
 typedef struct {
-    int64_t item_bytes, ndim;
+    int64_t item_bytes, op, type, ndim; /* `op` and `type` are for aa_accumulate */
     struct {
         int64_t length, dst_stride, src_stride; /* the first axis needs no length, so one layout serves blocks of any size */
     } axes[];
@@ -44,10 +44,16 @@ static void copy_line(char *dst, int64_t dst_stride, const char *src, int64_t sr
     }
 }
 
-/* Copies items `begin` to `end` between strided views that do not overlap. A fill has source strides of 0. */
-int64_t aa_copy(const void *words, int64_t begin, int64_t end, void *partial) {
-    (void)partial;
-    const copy_words *copy = words;
+/* A complex item is two of its type. */
+static void accumulate_line(char *dst, int64_t dst_stride, const char *src, int64_t src_stride, int64_t count, const copy_layout *layout) {
+    int op = (int)layout->op, type = (int)layout->type, size = aa_size_of(type);
+    for (int64_t k = 0; k < count; k++, dst += dst_stride, src += src_stride)
+        for (int at = 0; at < layout->item_bytes; at += size)
+            aa_store(type, dst + at, aa_combine(op, type, aa_load(type, dst + at), aa_load(type, src + at)));
+}
+
+/* Moves items `begin` to `end` between strided views that do not overlap. A fill has source strides of 0. */
+static inline int64_t move_items(const copy_words *copy, int64_t begin, int64_t end, bool accumulates) {
     const copy_layout *layout = copy->layout;
     int64_t last = layout->ndim - 1;
     bool line_is_indexed = last == 0 && (copy->dst_rows || copy->src_rows);
@@ -65,10 +71,34 @@ int64_t aa_copy(const void *words, int64_t begin, int64_t end, void *partial) {
         dst += (copy->dst_rows ? copy->dst_rows[rest] : rest) * layout->axes[0].dst_stride;
         src += (copy->src_rows ? copy->src_rows[rest] : rest) * layout->axes[0].src_stride;
         if (count > end - begin || (last == 0 && !line_is_indexed)) count = end - begin;
-        copy_line(dst, layout->axes[last].dst_stride, src, layout->axes[last].src_stride, count, layout->item_bytes);
+        if (accumulates) accumulate_line(dst, layout->axes[last].dst_stride, src, layout->axes[last].src_stride, count, layout);
+        else copy_line(dst, layout->axes[last].dst_stride, src, layout->axes[last].src_stride, count, layout->item_bytes);
         begin += count;
     }
     return 0;
+}
+
+/* Single listed numbers, as in most halos: the general loop takes several times as long for each. */
+static void copy_listed_words(const copy_words *copy, int64_t begin, int64_t end) {
+    const int64_t *dst_rows = copy->dst_rows, *src_rows = copy->src_rows;
+    int64_t dst_stride = copy->layout->axes[0].dst_stride, src_stride = copy->layout->axes[0].src_stride;
+    char *dst = copy->dst;
+    const char *src = copy->src;
+    for (int64_t k = begin; k < end; k++)
+        memcpy(dst + (dst_rows ? dst_rows[k] : k) * dst_stride, src + (src_rows ? src_rows[k] : k) * src_stride, 8);
+}
+
+int64_t aa_copy(const void *words, int64_t begin, int64_t end, void *partial) {
+    (void)partial;
+    const copy_words *copy = words;
+    bool is_listed = copy->layout->ndim == 1 && (copy->dst_rows || copy->src_rows);
+    if (is_listed && copy->layout->item_bytes == 8) return copy_listed_words(copy, begin, end), 0;
+    return move_items(copy, begin, end, false);
+}
+
+int64_t aa_accumulate(const void *words, int64_t begin, int64_t end, void *partial) {
+    (void)partial;
+    return move_items(words, begin, end, true);
 }
 
 /* Waits for something outside the process, such as an event: polls briefly, as sleeping is slow to wake from. */

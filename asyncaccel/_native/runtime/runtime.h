@@ -12,6 +12,8 @@
 #define AA_SPIN_NS 50000
 /* For how much of that it keeps its core, rather than yield it between polls. */
 #define AA_BUSY_NS 1500
+/* The same for a thread that polls requests, whose answers take a few microseconds. */
+#define AA_POLL_BUSY_NS 4000
 /* How long it sleeps before it exits. */
 #define AA_RETIRE_NS INT64_C(2000000000)
 
@@ -31,6 +33,9 @@ void aa_note_job_end(int cores, int64_t started, int64_t ended);
 void aa_forget_running_jobs(void);
 /* How many cores the running jobs would use. */
 int aa_busy_cores(void);
+/* Whether that is all of this process's share. */
+bool aa_are_cores_busy(void);
+void aa_set_own_cores(int);
 /* The calling thread's core, and a move to any other. Outside Linux they give -1 and do nothing. */
 int aa_current_core(void);
 void aa_leave_core(int core);
@@ -75,6 +80,8 @@ typedef struct {
 } aa_scratch;
 
 int64_t aa_run(const aa_work *, int threads, int priority, aa_scratch *);
+/* Calls the routine, and keeps MPI moving meanwhile. */
+int64_t aa_run_chunk(const aa_work *, int64_t begin, int64_t end, void *partial);
 void aa_pool_reset(void);
 int64_t aa_chunk_size(const aa_work *, int64_t count, int threads);
 
@@ -120,6 +127,8 @@ struct aa_job {
     bool essential; /* runs even after a failure, and still passes the failure on */
     bool stopped;   /* withdrawn, or downstream of a failure */
     bool notifies;  /* its end calls aa_notify, as that of a failed job always does */
+    bool is_program; /* `work.words` is an aa_program; see requests.h */
+    bool is_suspended, is_resumed;
 };
 
 /* `int function(void *argument)`, called by each of a worker's threads as it starts. */
@@ -149,6 +158,15 @@ bool aa_withdraw(aa_job *);
 /* Takes the ended jobs, linked through `right`, each after those it depended on. */
 aa_job *aa_reap(void);
 bool aa_has_ended_jobs(void);
+/* Whether any job is running or only lacks a thread, as opposed to waiting for a peer. */
+bool aa_has_runnable_jobs(void);
+/* For a program whose wait is over. */
+void aa_resume(aa_job *);
+/* Programs' light steps are run by whichever thread makes them ready, which must call this. It may call MPI. */
+bool aa_has_light_jobs(void);
+void aa_run_light_jobs(void);
+/* Whether a worker is polling requests, so that nobody else has to. */
+bool aa_is_driven(void);
 /* Starts no more jobs; true if the running ones end within `timeout` nanoseconds. */
 bool aa_halt(int64_t timeout);
 bool aa_is_halted(void);
@@ -174,6 +192,8 @@ uint64_t aa_interrupts(void);
 /* ---- routines.c ---- */
 
 int64_t aa_copy(const void *words, int64_t begin, int64_t end, void *partial);
+/* The same, but each item is combined into its destination. */
+int64_t aa_accumulate(const void *words, int64_t begin, int64_t end, void *partial);
 
 typedef struct {
     int (*query)(void *), (*wait)(void *);

@@ -22,8 +22,11 @@ int64_t aa_now(void) {
 
 static _Atomic int64_t crowded_until, last_loss, last_long_job;
 static atomic_int jobs_running, busy_cores;
+static atomic_int own_cores = 1;
 
 int aa_busy_cores(void) { return busy_cores; }
+bool aa_are_cores_busy(void) { return busy_cores >= own_cores; }
+void aa_set_own_cores(int cores) { own_cores = cores; }
 
 void aa_forget_running_jobs(void) {
     jobs_running = 0;

@@ -107,7 +107,7 @@ static void run_chunks(aa_team *team, const aa_range *range, int64_t first, int6
         int64_t begin = range->begin + chunk * range->chunk_size;
         int64_t end = chunk + step == range->chunks ? range->end : begin + step * range->chunk_size;
         void *partial = range->partials ? range->partials + chunk * range->stride : NULL;
-        int64_t error = range->work->routine->chunk(range->work->words, begin, end, partial);
+        int64_t error = aa_run_chunk(range->work, begin, end, partial);
         if (error) aa_team_stop(team, error, range->node);
     }
 }

@@ -1,16 +1,17 @@
 /* Jobs form a graph under one lock. No thread waits for a dependency: whoever ends a job readies its followers. */
+#include <sched.h>
 #include <stdlib.h>
 
-#include "runtime.h"
+#include "requests.h"
 
 struct aa_worker {
     aa_job *heap;
-    atomic_int ready;
+    atomic_int ready, suspended;
     int width, threads_per_job;
     int threads, looking, sleeping, wakeups; /* `looking` threads are awake and have no job */
     int64_t jobs; /* submitted, and not ended */
     int64_t rested_at; /* the submission number at the end of its last rest */
-    bool released, last_job_was_tiny;
+    bool released, last_job_was_tiny, is_driving;
     unsigned generation;
     pthread_cond_t woken;
     int prologue_length;
@@ -21,7 +22,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(aa_job *) first_ended;
 static aa_job *last_ended;
 static int64_t submitted;
-static atomic_int running;
+static _Atomic(aa_job *) first_light;
+static aa_job *last_light;
+static atomic_int running, runnable, drivers; /* `runnable` jobs are running, or ready to */
 static atomic_bool halted;
 static unsigned generation; /* counts forks */
 
@@ -76,30 +79,45 @@ static aa_job *meld(aa_job *a, aa_job *b) {
     return root;
 }
 
-/* Hands a job to its worker; false if the worker has no thread and cannot get one. */
+/* Gets one more thread to look for work, if there may be one. False if the worker has no thread and cannot get one. */
+static bool call_thread(aa_worker *worker) {
+    if (worker->ready < worker->looking) return true;
+    if (worker->sleeping) {
+        worker->sleeping--, worker->looking++, worker->wakeups++;
+        pthread_cond_signal(&worker->woken);
+    } else if (worker->threads < worker->width && aa_start_thread(serve, worker)) {
+        worker->threads++, worker->looking++;
+    }
+    return worker->threads > 0;
+}
+
 static bool enqueue(aa_job *job) {
     aa_worker *worker = job->worker;
-    if (worker->ready >= worker->looking) {
-        if (worker->sleeping) {
-            worker->sleeping--, worker->looking++, worker->wakeups++;
-            pthread_cond_signal(&worker->woken);
-        } else if (worker->threads < worker->width && aa_start_thread(serve, worker)) {
-            worker->threads++, worker->looking++;
-        } else if (!worker->threads) {
-            return false;
-        }
-    }
+    if (!call_thread(worker)) return false;
     job->left = job->right = NULL;
     worker->heap = meld(worker->heap, job);
     worker->ready++;
+    runnable++;
     return true;
+}
+
+static aa_program *program_of(const aa_job *job) { return (aa_program *)job->work.words; }
+
+/* Posting a message takes less time than waking a thread, and must not wait behind a long kernel. */
+static void enqueue_light(aa_job *job) {
+    job->right = NULL;
+    if (first_light) last_light->right = job;
+    else first_light = job;
+    last_light = job;
+    runnable++;
 }
 
 static bool is_skipped(const aa_job *job) { return job->stopped && !job->essential; }
 
 /* For a job whose dependencies have ended: true if a thread will run it, false if it is over already. */
 static bool begin(aa_job *job) {
-    if (job->work.routine && !is_skipped(job)) {
+    if ((job->work.routine || job->is_program) && !is_skipped(job)) {
+        if (job->is_program && !program_of(job)->steps[0].is_heavy) return enqueue_light(job), true;
         if (enqueue(job)) return true;
         job->error = AA_NO_THREAD;
     }
@@ -131,10 +149,132 @@ static bool end(aa_job *job) {
     return notify;
 }
 
+/* ---- programs ---- */
+
+static bool is_fully_busy(const aa_worker *worker) { return !worker->looking && !worker->sleeping && worker->threads == worker->width; }
+
+/* For a program that has come to a heavy step. False if it cannot get a thread. */
+static bool hand_to_worker(aa_job *job) {
+    aa_worker *spare = program_of(job)->spare_worker;
+    if (spare && program_of(job)->pass == 0 && is_fully_busy(job->worker)) job->worker->jobs--, job->worker = spare, spare->jobs++;
+    return enqueue(job);
+}
+
+static void suspend(aa_job *job) {
+    if (job->is_resumed) {
+        job->is_resumed = false;
+        enqueue_light(job);
+        return;
+    }
+    job->is_suspended = true, job->worker->suspended++;
+    if (job->followers && !job->worker->is_driving) call_thread(job->worker);
+}
+
+void aa_resume(aa_job *job) {
+    aa_lock(&lock);
+    if (job->is_suspended) {
+        job->is_suspended = false, job->worker->suspended--;
+        enqueue_light(job);
+    } else {
+        job->is_resumed = true; /* its thread has yet to suspend it */
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+/* Runs a job that was taken from its heap or list, on a worker's thread if there is `scratch`. Called and left with the lock. */
+static void run(aa_job *job, aa_scratch *scratch, int64_t error) {
+    aa_worker *worker = job->worker;
+    bool is_new = job->status == AA_WAITING, skipped = is_new && is_skipped(job);
+    int threads = worker->threads_per_job, cores = waits_for_device(worker) ? 0 : threads;
+    job->status = AA_RUNNING;
+    running++;
+    pthread_mutex_unlock(&lock);
+
+    if (scratch) aa_note_job_start(cores);
+    int64_t started = aa_now();
+    if (skipped) error = 0;
+    else if (job->is_program) error = aa_advance_program(program_of(job), threads, job->priority, scratch);
+    else if (!error) error = aa_run(&job->work, threads, job->priority, scratch);
+    int64_t ended = aa_now();
+    if (scratch) aa_note_job_end(cores, started, ended);
+
+    aa_lock(&lock);
+    if (job->is_program && !skipped && is_new) program_of(job)->started = started;
+    if (scratch) worker->looking++, worker->last_job_was_tiny = ended - started < TINY_JOB_NS;
+    bool notify = false;
+    if (job->is_program && error == AA_SUSPENDED) {
+        suspend(job);
+    } else if (!job->is_program || error != AA_NEEDS_WORKER || !hand_to_worker(job)) {
+        job->started = job->is_program && !skipped ? program_of(job)->started : started;
+        job->error = job->is_program && error == AA_NEEDS_WORKER ? AA_NO_THREAD : error, job->ended = ended;
+        notify = end(job);
+    }
+    running--;
+    runnable--;
+    if (notify) {
+        pthread_mutex_unlock(&lock);
+        aa_notify();
+        aa_lock(&lock);
+    }
+}
+
+/* Called and left with the lock held. */
+static void run_light_jobs(void) {
+    static _Thread_local bool is_at_it; /* what one of them resumes is left to the same loop */
+    if (is_at_it) return;
+    is_at_it = true;
+    for (aa_job *job; !halted && (job = first_light);) {
+        first_light = job->right;
+        run(job, NULL, 0);
+    }
+    is_at_it = false;
+}
+
+bool aa_has_light_jobs(void) { return first_light != NULL; }
+
+void aa_run_light_jobs(void) {
+    if (!first_light) return;
+    aa_lock(&lock);
+    run_light_jobs();
+    pthread_mutex_unlock(&lock);
+}
+
+bool aa_is_driven(void) { return drivers > 0; }
+
+/* Sleeps until it is called or until `deadline`, and says whether it was called. Needs the lock. */
+static bool sleep_until(aa_worker *worker, int64_t deadline) {
+    worker->looking--, worker->sleeping++;
+    while (!worker->wakeups && !worker->released && aa_wait_until(&worker->woken, &lock, deadline)) {}
+    if (worker->wakeups) return worker->wakeups--, true;
+    worker->sleeping--, worker->looking++;
+    return false;
+}
+
+static bool must_drive(const aa_worker *worker) { return worker->suspended && !worker->ready && !halted; }
+
+/* A worker that has nothing to do but wait for requests polls them itself. Called and left with the lock held. */
+static void drive(aa_worker *worker) {
+    worker->is_driving = true, drivers++;
+    for (int64_t began = aa_now(), pause = 0; must_drive(worker);) {
+        pthread_mutex_unlock(&lock);
+        for (pause = 0; !pause && must_drive(worker);) {
+            aa_poll_requests(true);
+            /* The core may be the submitter's too, or the peer's. */
+            if (must_drive(worker) && !(pause = aa_poll_pause()) && aa_now() - began > AA_POLL_BUSY_NS) sched_yield();
+        }
+        aa_lock(&lock);
+        if (must_drive(worker)) sleep_until(worker, aa_now() + pause);
+    }
+    worker->is_driving = false, drivers--;
+}
+
+/* ---- a worker's threads ---- */
+
 static bool nobody_waits(void) { return since_wait.count >= LONG_RUN && !notifying_jobs; }
 
 static void rest_if_nobody_waits(aa_worker *worker) {
     bool is_cpu = !waits_for_device(worker);
+    if (worker->heap->is_program) return; /* a peer is waiting */
     if (!nobody_waits() || worker->heap->started < worker->rested_at || (is_cpu && !worker->last_job_was_tiny)) return;
     bool spins = is_cpu && since_wait.count < VERY_LONG_RUN;
     int64_t began = aa_now(), deadline = began + (spins ? CPU_SPINNING_REST_NS : is_cpu ? CPU_SLEEPING_REST_NS : DEVICE_REST_NS);
@@ -153,18 +293,15 @@ static void rest_if_nobody_waits(aa_worker *worker) {
 static bool wait_for_job(aa_worker *worker) {
 retry:
     while (!worker->heap && !worker->released) {
+        if (must_drive(worker) && !worker->is_driving) {
+            drive(worker);
+            continue;
+        }
         pthread_mutex_unlock(&lock);
         for (int64_t began = aa_now(); !worker->ready && aa_spin_again(began, AA_SPIN_NS);) {}
         aa_lock(&lock);
-        if (worker->heap) break;
-        worker->looking--, worker->sleeping++;
-        int64_t deadline = aa_now() + AA_RETIRE_NS;
-        while (!worker->wakeups && !worker->released && aa_wait_until(&worker->woken, &lock, deadline)) {}
-        if (!worker->wakeups) {
-            worker->sleeping--, worker->looking++;
-            return false;
-        }
-        worker->wakeups--;
+        if (worker->heap || (must_drive(worker) && !worker->is_driving)) continue;
+        if (!sleep_until(worker, aa_now() + AA_RETIRE_NS)) return false;
     }
     if (worker->heap) {
         rest_if_nobody_waits(worker);
@@ -188,27 +325,8 @@ static void *serve(void *argument) {
         worker->heap = meld(job->left, job->right);
         worker->ready--;
         worker->looking--;
-        running++;
-        job->status = AA_RUNNING;
-        bool skipped = is_skipped(job);
-        int threads = worker->threads_per_job;
-        pthread_mutex_unlock(&lock);
-
-        int cores = waits_for_device(worker) ? 0 : threads;
-        aa_note_job_start(cores);
-        job->started = aa_now();
-        if (!skipped) job->error = prologue_error ? prologue_error : aa_run(&job->work, threads, job->priority, &scratch);
-        job->ended = aa_now();
-        aa_note_job_end(cores, job->started, job->ended);
-
-        aa_lock(&lock);
-        worker->looking++, running--;
-        worker->last_job_was_tiny = job->ended - job->started < TINY_JOB_NS;
-        if (end(job)) {
-            pthread_mutex_unlock(&lock);
-            aa_notify();
-            aa_lock(&lock);
-        }
+        run(job, &scratch, prologue_error);
+        run_light_jobs();
     }
     worker->threads--, worker->looking--;
     destroy_if_unused(worker);
@@ -259,6 +377,7 @@ void aa_submit(aa_job *job, aa_edge *edges, int64_t edge_count) {
             *edge = (aa_edge){job, earlier->followers};
             earlier->followers = edge;
             job->unmet++;
+            if (earlier->is_suspended && !earlier->worker->is_driving) call_thread(earlier->worker);
         }
     }
     bool notify = !job->unmet && !begin(job) && end(job);
@@ -293,6 +412,8 @@ bool aa_withdraw(aa_job *job) {
 
 bool aa_has_ended_jobs(void) { return first_ended != NULL; }
 
+bool aa_has_runnable_jobs(void) { return runnable > 0; }
+
 aa_job *aa_reap(void) {
     if (!first_ended) return NULL;
     aa_lock(&lock);
@@ -316,7 +437,8 @@ bool aa_is_halted(void) { return halted; }
 void aa_worker_reset(void) {
     pthread_mutex_init(&lock, NULL);
     first_ended = last_ended = NULL;
-    running = 0;
+    first_light = NULL;
+    running = runnable = drivers = 0;
     aa_forget_running_jobs();
     notifying_jobs = resting = 0;
     aa_init_condition(&wait_expected);

@@ -83,6 +83,8 @@ class ReplayMethods(BaseQueue):
             times = _checked_times(times)
         for order in recorded.orders:
             order.check_usable()
+        for guard in recorded.guards:
+            guard.claim()
         replay = Replay(recorded, times, self)
         if recorded.awaited:
             after = (*dependencies(after, recorded=True), *recorded.awaited)

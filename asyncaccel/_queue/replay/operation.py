@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._backend import MARKER
-from ..._errors import TaskCancelled
+from ..._errors import CommError, TaskCancelled
 from ..._native import Work
 from ..._task import Operation, Task, Withdrawal, graph
 from ..._task.failure import Failure
 from ..._task.internal import checkpoint
 from .recorded_graph import Planning, RecordedGraph
-from .state import ReplayQueue, ReplayState, note_culprit
+from .state import ReplayQueue, ReplayState, note_culprit, note_place
 
 
 class Replay(Operation):
-    """Is issued itself if the recording is one graph of the device's. Otherwise it has steps.
+    """Is issued itself if the recording is one graph of the device's, or one program. Otherwise it
+    has steps.
 
     Unlike other operations it serves only one task.
     """
@@ -25,7 +26,8 @@ class Replay(Operation):
     _planning: Planning | None = None
     _launch: Work | None = None
     _state: ReplayState | None = None
-    _was_interrupted = False
+    _program: Operation | None = None
+    _was_interrupted = _has_issued_program = False
 
     def __init__(self, recorded: RecordedGraph, times: int, queue: ReplayQueue) -> None:
         self.recorded, self.times, self._queue = recorded, times, queue
@@ -33,6 +35,9 @@ class Replay(Operation):
     def prepare(self) -> None:
         """For a recording that may need steps. Call it on the submitting thread."""
         recorded = self.recorded
+        if recorded.plan is not None and recorded.plan.linked is not None and self.times:
+            self._program = recorded.plan.linked.repeated(self.times)
+            return
         self._state = ReplayState(recorded, self.times, self._queue)
         if recorded.plan is None:
             self._planning = recorded.planning()
@@ -48,13 +53,18 @@ class Replay(Operation):
 
     @property
     def cancellable(self) -> bool:  # type: ignore[override]
-        return self.recorded.cancellable and not (self._state and self._state.has_started)
+        has_started = self._has_issued_program or (self._state and self._state.has_started)
+        return self.recorded.cancellable and not has_started
 
     @property
     def follows_all(self) -> bool:  # type: ignore[override]
         return self.recorded.has_marker
 
     precedes_all = follows_all
+
+    @property
+    def calls_functions(self) -> bool:
+        return self.recorded.calls_functions
 
     @property
     def is_thread_bound(self) -> bool:  # type: ignore[override]
@@ -77,6 +87,8 @@ class Replay(Operation):
             self._keep_apart(latest)
         if self._state is not None:
             self._state.take_tickets(task)
+        elif self._program is not None:
+            self._program.submitted(task)
 
     def _keep_apart(self, latest: Task[Any]) -> None:
         """Wait for earlier replays that the queue's order leaves out, but not for their success."""
@@ -92,6 +104,10 @@ class Replay(Operation):
 
     def start(self, task: Task[Any]) -> None:
         recorded = self.recorded
+        if self._program is not None:
+            self._program.start(task)
+            self._has_issued_program = True
+            return
         if self._planning is not None:
             try:
                 recorded.plan = self._planning.get()
@@ -126,8 +142,18 @@ class Replay(Operation):
             self._queue._group.add(Failure(error, f"a replay of {self.label!r}"), error)
         raise error
 
+    def failed(self, task: Task[Any], error: BaseException) -> None:
+        assert self._program is not None
+        note_place(error, self.recorded, task, 0, self.times)
+        if graph.info(task).is_resolved and not isinstance(error, TaskCancelled | CommError):
+            # The task has its outcome, so this is for the queue to report.
+            self._queue._group.add(Failure(error, f"a replay of {self.label!r}"), error)
+        self._program.failed(task, error)
+
     def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:
         plan = self.recorded.plan
+        if self._program is not None:  # its peers may be waiting for a step that is left out
+            return self._program.withdraw(task, reason, True)
         if self._state is not None:
             is_stopped = self._state.withdraw(reason, abandon)
         else:
@@ -140,9 +166,18 @@ class Replay(Operation):
     def ended_early(self, task: Task[Any]) -> None:
         if self._state is not None:
             self._state.replay_ended_early(task)
+        elif self._program is not None:
+            self._program.ended_early(task)
 
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
-        return None if self._state is None else self._state.needs_this_thread(task, forever)
+        part = self._state or self._program
+        return None if part is None else part.needs_this_thread(task, forever)
 
     def waits_for(self, task: Task[Any]) -> str | None:
+        plan = self.recorded.plan
+        if self._program and plan and plan.linked and (place := plan.linked.place_of(task)):
+            where = (
+                f"in pass {place[1] + 1} of {self.times}, at {self.recorded.nodes[place[0]].name!r}"
+            )
+            return f"{where}: {self._program.waits_for(task) or 'running'}"
         return None if self._state is None else self._state.waits_for()

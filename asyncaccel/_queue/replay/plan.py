@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..._backend.device_graph import DeviceGraph, GraphNode, NodeError
 from ..._native import Work
 from ..._task import Executor, Operation, Task, graph
+from ..._task.protocols import Linked
 from .nodes import Node
 
 
@@ -55,6 +56,20 @@ class ReplayPlan:
         self.last_segments = [k for k in range(len(self.segments)) if k not in followed]
         #: The device's graph, if that is all there is.
         self.whole = self.segments[0].device_graph if len(self.segments) == 1 else None
+        #: All as one job, if it is CPU work and communication that one thread can go through.
+        self.linked = self._link(nodes) if getattr(executor, "width", 0) == 1 else None
+
+    def _link(self, nodes: Sequence[Node]) -> Linked | None:
+        order = next(filter(None, (node.operation.outside_order for node in nodes)), None)
+        with graph.lock:
+            operations = [
+                work or node.operation.as_program()
+                for node, work in zip(nodes, self._works, strict=True)
+            ]
+        ready = [operation for operation in operations if operation is not None]
+        if order is None or len(ready) < len(nodes):
+            return None
+        return order.link("replay", ready, [node.earlier for node in nodes])
 
     def _add_device_graph(
         self, nodes: Sequence[Node], positions: list[int], executor: Executor

@@ -47,6 +47,8 @@ class RecordedGraph:
             k for k, each in enumerate(operations) if each.outside_order is not None
         ]
         self.orders = list({order: None for each in operations if (order := each.outside_order)})
+        self.guards = list({guard: None for each in operations if (guard := each.guard)})
+        self.calls_functions = any(isinstance(each, HostCall) for each in operations)
         self.coroutines = {
             position: operation
             for position, operation in enumerate(operations)

@@ -78,6 +78,8 @@ class ReplayState(GroupListener):
         self._reservations: list[Reservation] = []
         self._plan: Any = None
         self._passes_submitted = 0
+        #: If the plan is linked: how many passes come before those that run as one program.
+        self._linked_from = 0
         #: The ends of the rounds under way. A round is a pass, or several of a lone graph.
         self._rounds: deque[Task[Any]] = deque()
         self._previous: tuple[Task[Any], ...] = ()
@@ -93,8 +95,6 @@ class ReplayState(GroupListener):
         self._reservations = [order.reserve() for order in self._recorded.orders]
         self._submit_gated(0, replay)
         if self._times > 1:
-            for reservation in self._reservations:
-                reservation.leave_room(self._times - 2)
             self._submit_gated(self._times - 1, replay)
 
     def _submit_gated(self, number: int, replay: Task[Any]) -> None:
@@ -158,13 +158,17 @@ class ReplayState(GroupListener):
     def _submit_round(self, priority: int) -> None:
         plan, number = self._plan, self._passes_submitted
         count = min(plan.whole.most_passes, self._times - number) if plan.whole else 1
+        gated, segments = self._gated.pop(number, None), plan.segments
+        if plan.linked and not gated:  # all passes but the last
+            count = self._times - 1 - number
+            segments = [Segment(None, plan.linked.repeated(count), (0,), (), {}, 0)]
+            self._linked_from = number
         self._passes_submitted += count
-        gated = self._gated.pop(number, None)
         tasks: list[Task[Any]] = []
         with ExitStack() as room:
             for reservation in () if gated else self._reservations:
                 room.enter_context(reservation)
-            for step in plan.segments:
+            for step in segments:
                 order = tuple([tasks[earlier] for earlier in step.earlier]) or self._previous
                 task = gated and gated.tasks.get(step.positions[0])
                 is_new = not task
@@ -176,7 +180,7 @@ class ReplayState(GroupListener):
                 tasks.append(task)
         if gated:
             graph.finish(gated.gate)
-        last = tuple([tasks[step] for step in plan.last_segments])
+        last = tuple([tasks[k] for k in (plan.last_segments if segments is plan.segments else [0])])
         end = checkpoint(last, self._advance)
         self._rounds.append(end)
         self._previous = last if len(last) <= _MOST_EDGES_BETWEEN_PASSES else (end,)
@@ -211,9 +215,11 @@ class ReplayState(GroupListener):
         if failure is None:
             return
         if origin is not None and facts.value is failure.error and not task.cancelled():
-            note_culprit(
-                failure.error, self._recorded, origin[0], facts.operation, origin[1], self._times
-            )
+            error, recorded, times = failure.error, self._recorded, self._times
+            if origin[0] in self._plan.segments:
+                note_culprit(error, recorded, origin[0], facts.operation, origin[1], times)
+            else:
+                note_place(error, recorded, task, self._linked_from, times)
         self._fail(failure)
 
     def _fail(self, failure: Failure) -> None:
@@ -294,6 +300,15 @@ class ReplayState(GroupListener):
                 reason = graph.info(task).operation.waits_for(task) or "running"
                 return f"in pass {number} of {self._times}, at {task.name!r}: {reason}"
         return None
+
+
+def note_place(
+    error: BaseException, recorded: RecordedGraph, task: Task[Any], before: int, times: int
+) -> None:
+    """Say which recorded call of a linked program raised. `before` passes were not part of it."""
+    if recorded.plan and recorded.plan.linked and (place := recorded.plan.linked.place_of(task)):
+        node = recorded.nodes[place[0]]
+        add_note(error, f"raised by {node.describe()} in pass {before + place[1] + 1} of {times}")
 
 
 def note_culprit(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable
 from itertools import count
-from typing import Final, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
+
+from ..ticket import ANY
 
 T = TypeVar("T", bound=Hashable)
 
-#: Either wildcard, past the argument checks.
-ANY: Final = -1
 #: A source and a tag, either of which may be `ANY`.
 Pattern: TypeAlias = tuple[int, int]
 
@@ -18,11 +18,6 @@ Pattern: TypeAlias = tuple[int, int]
 def patterns_for(source: int, tag: int) -> tuple[Pattern, ...]:
     """The patterns that match a message."""
     return (source, tag), (source, ANY), (ANY, tag), (ANY, ANY)
-
-
-def overlap(first: Pattern, second: Pattern) -> bool:
-    """Whether one message could match both."""
-    return all(a == b or ANY in (a, b) for a, b in zip(first, second, strict=True))
 
 
 class Backlog(Generic[T]):

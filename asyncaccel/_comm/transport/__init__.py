@@ -1,1 +1,0 @@
-"""Moving single messages between ranks, through MPI or through memory."""
