@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
 from struct import Struct
@@ -68,9 +68,10 @@ def _hash(text: str) -> int:
     return 0 if text == LEFT else max(1, int.from_bytes(digest)) << RANK_BITS
 
 
+@lru_cache(maxsize=256)
 def signature_of(
-    terms: Iterable[Terms],
-    fields: Sequence[Field | None] = (),
+    terms: tuple[Terms, ...],
+    fields: tuple[Field | None, ...] = (),
     mpi_reduction: tuple[int, int, int] = (0, 0, 0),
 ) -> Signature:
     """For the ranks of this process. `mpi_reduction` is MPI's count, datatype and op."""

@@ -109,11 +109,10 @@ class Comm(PointToPoint, Collectives):
         for guard in filter(None, (member.guard, *member.halo_guards)):
             guard.adopt()
 
-    def _begin_collective(self) -> None:
+    def _begin_collective(self) -> bool:
         endpoint = self._endpoint
-        endpoint.check_usable()
-        if endpoint.member.guard is not None:
-            endpoint.member.guard.claim()
+        endpoint.begin_call(endpoint.member.guard)
+        return endpoint.size > 1
 
     def _reduce_across(
         self, queue: Any, local: Operation, op: Op | tuple[Op, ...], out: Any

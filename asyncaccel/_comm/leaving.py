@@ -120,7 +120,7 @@ class Departures:
                 self._free()
 
         terms = [(rank, LEFT, None) for rank in self._left]
-        signature = signature_of(terms, [field(SUM, _INT64, _INT64, 1)])
+        signature = signature_of(tuple(terms), (field(SUM, _INT64, _INT64, 1),))
         spec = RequestSpec(
             RequestKind.COLLECTIVE, native, signature=signature, is_checked=True, in_background=True
         )

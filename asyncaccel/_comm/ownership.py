@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from contextvars import ContextVar
 from itertools import count
 from time import monotonic
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakKeyDictionary, ref
 
 from .. import _native
 from .._errors import CommError
@@ -40,11 +41,10 @@ class Guard(_native.GuardState):
 
     def __init__(self, what: str, cure: str) -> None:
         self._what, self._cure = what, cure
-        self._thread = 0
         #: Those that it may go back to, oldest first, and whether each has held it.
         self._lenders: list[tuple[ref[Any], bool]] = []
         #: The coroutines that were alive at the holder's latest call, or just after it.
-        self._alive: WeakSet[Any] = WeakSet()
+        self._alive: set[ref[Any]] = set()
         self._next_census = 0.0
 
     def lend_from(self, creator: ref[Any] | None) -> None:
@@ -66,10 +66,10 @@ class Guard(_native.GuardState):
             return True
         created_after = _created_after.setdefault(coroutine, _latest_call.get())
         # Without a census yet, the coroutine was due to run before the holder's turn had ended.
-        is_old = self.awaits_census or coroutine in self._alive
+        is_old = self.awaits_census or ref(coroutine) in self._alive
         is_old |= self.first_call_of_turn <= created_after
         is_new = created_after >= self.latest_call or not is_old
-        if self._thread == threading.get_ident() and not (is_new or self._is_owed_to(coroutine)):
+        if self.thread == threading.get_ident() and not (is_new or self._is_owed_to(coroutine)):
             raise CommError(
                 f"two coroutines share {self._what}: one called at {self.place}, and another, "
                 f"which existed by then, calls at {_native.calling_line()}. Calls match by their "
@@ -89,7 +89,9 @@ class Guard(_native.GuardState):
 
     def _give_to(self, coroutine: Any) -> None:
         _created_after.setdefault(coroutine, _latest_call.get())
-        self.holder, self._thread, self._next_census = ref(coroutine), threading.get_ident(), 0.0
+        self.holder, self.thread, self._next_census = ref(coroutine), threading.get_ident(), 0.0
+        body = coroutine.get_coro() if isinstance(coroutine, asyncio.Task) else None
+        self.running = ref(body) if inspect.iscoroutine(body) else None
         self._note_lenders(coroutine)
         self._take_census()
 
@@ -102,18 +104,21 @@ class Guard(_native.GuardState):
 
     def _take_census(self, is_counted: Callable[[Any], bool] = bool) -> None:
         if (began := monotonic()) >= self._next_census:
-            self._alive = WeakSet(filter(is_counted, _coroutines_alive()))
+            self._alive = set(map(ref, filter(is_counted, _coroutines_alive())))
             is_slow = len(self._alive) > _FEW_COROUTINES
             self._next_census = began + is_slow * _WORK_PER_CENSUS * (monotonic() - began)
         self.awaits_census = False
 
-    def after_turn(self) -> None:
+    def await_census(self) -> None:
+        asyncio.get_running_loop().call_soon(self._after_turn)
+
+    def _after_turn(self) -> None:
         """By now, just those coroutines have started that existed at the turn's first call."""
         if self.awaits_census:
             self._take_census(_has_started)
 
 
-_native.configure_guards(_latest_call, _calls, asyncio._get_running_loop, asyncio.current_task)
+_native.configure_guards(_latest_call, _calls)
 
 
 def this_coroutine() -> ref[Any] | None:

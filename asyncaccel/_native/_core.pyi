@@ -699,7 +699,7 @@ class RequestSpec:
 
 @final
 class PostingOrder:
-    last: dict[tuple[int, int], Request]
+    last: dict[int, Request]
     def __init__(self, size: int, by_tag: bool) -> None: ...
     def set_broken(self, is_broken: bool) -> None: ...
 
@@ -831,6 +831,7 @@ class EndpointState:
     is_broken: bool
     generation: int
     def __init__(self, group: Group) -> None: ...
+    def begin_call(self, guard: GuardState | None) -> None: ...
     def submit(self, operation: Operation, options: Mapping[str, object]) -> Task[Any]: ...
 
 def submit_as(
@@ -839,8 +840,6 @@ def submit_as(
 def configure_guards(
     latest_call_variable: ContextVar[int],
     numbers: Iterable[int],
-    get_running_loop: Callable[[], object],
-    get_current_task: Callable[..., object],
 ) -> None: ...
 def calling_line() -> str | None: ...
 
@@ -848,6 +847,8 @@ class GuardState:
     holder: weakref.ref[Any] | None
     latest_call: int
     first_call_of_turn: int
+    running: weakref.ref[Any] | None
+    thread: int
     awaits_census: bool
     place: str | None
     def claim(self) -> None: ...

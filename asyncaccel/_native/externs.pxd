@@ -6,7 +6,7 @@ from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 
 
 cdef extern from "runtime/runtime.h" nogil:
-    const int64_t AA_SPIN_NS, AA_BUSY_NS, AA_POLL_BUSY_NS, AA_NO_THREAD, AA_NO_MEMORY, AA_WITHDRAWN
+    const int64_t AA_SPIN_NS, AA_BUSY_NS, AA_NO_THREAD, AA_NO_MEMORY, AA_WITHDRAWN
 
     int64_t aa_now()
     bint aa_spin_again(int64_t began, int64_t limit)
@@ -193,6 +193,7 @@ cdef extern from "runtime/requests.h" nogil:
     void aa_lock_mpi()
     bint aa_try_lock_mpi()
     void aa_unlock_mpi(bint notifies)
+    void aa_unlock_mpi_unchanged()
     void aa_follow(aa_request *, aa_link *, aa_request *earlier)
     void aa_begin(aa_request *)
     bint aa_cancel(aa_request *)
@@ -205,6 +206,7 @@ cdef extern from "runtime/requests.h" nogil:
     bint aa_has_requests()
     void aa_poll_requests(bint notifies)
     bint aa_is_eager()
+    int64_t aa_share_core(int64_t waiting_since)
     void aa_requests_reset()
 
     ctypedef struct aa_buffers:

@@ -84,7 +84,6 @@ cdef add_task(TaskState task, order, after):
     global submission_count
     cdef Group group = task.group
     cdef Operation operation = task.operation
-    cdef bint is_work = isinstance(operation, Work)
     task.serial = submission_count
     submission_count += 1
     if group.last is None:
@@ -103,13 +102,16 @@ cdef add_task(TaskState task, order, after):
     if observer_list:
         tell_observers("submitted", (task, as_tuple(order), as_tuple(after)))
     try:
-        if not is_work:
+        prerequisites = None
+        if isinstance(operation, Work):
+            prerequisites = (<Work>operation).template.prerequisites
+        elif isinstance(operation, Program):
+            (<Program>operation).take_tickets(task)
+        else:
             operation.submitted(task)
             if operation.is_thread_bound:
                 bound_tasks[task] = None
-        prerequisites = (<Work>operation).template.prerequisites if is_work else (
-            operation.prerequisites
-        )
+            prerequisites = operation.prerequisites
         if prerequisites:
             add_dependencies(task, checked_tasks(prerequisites))
     except BaseException as error:  # a signal's, or a lack of memory
@@ -331,6 +333,8 @@ cdef start(TaskState task):
         task.timing.started = task.timing.ended = now_seconds()
     if isinstance(task.operation, Work):
         task.executor.issue(task, <Work>task.operation, None, True)
+    elif isinstance(task.operation, Program):
+        (<Program>task.operation).issue(task)
     else:
         task.operation.start(task)
 

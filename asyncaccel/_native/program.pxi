@@ -123,7 +123,7 @@ cdef class Plan:
     def __dealloc__(self):
         PyMem_Free(self.c_steps)
 
-    def bind(self, arrays, out=None, Work kernel=None):
+    cpdef bind(self, arrays, out=None, Work kernel=None):
         """The program of one call."""
         cdef list bases = list(arrays)
         if self.new_result is not None:
@@ -165,13 +165,19 @@ cdef class Program(Operation):
         return self.plan.is_message
 
     def submitted(self, TaskState task not None):
+        self.take_tickets(task)
+
+    def start(self, TaskState task not None):
+        self.issue(task)
+
+    cdef take_tickets(self, TaskState task):
         cdef Run run = Run.__new__(Run)
         run.set_up(self, task)
         task.callback = run
         if self.plan.timeout is not None:
             self.watch_deadline(task)
 
-    def start(self, TaskState task not None):
+    cdef issue(self, TaskState task):
         global pending_programs
         cdef Run run = <Run?>task.callback
         cdef Executor executor = task.executor
@@ -466,22 +472,24 @@ cdef class EndpointState:
         self.group, self.tickets, self.plans = group, {}, Plans()
         self.generation = fork_generation
 
-    def submit(self, Operation operation not None, dict options not None):
+    cpdef begin_call(self, GuardState guard):
         if self.is_closed or self.is_broken or self.generation != fork_generation:
             self.check_usable()
         if before_polling is not None:
             with lock:
                 if before_polling is not None and lock_depth == 1:
                     before_polling()
-        cdef bint is_program = isinstance(operation, Program)
-        guard = (<Program>operation).plan.guard if is_program else operation.guard
         if guard is not None:
             guard.claim()
+
+    def submit(self, Operation operation not None, dict options not None):
+        cdef bint is_program = isinstance(operation, Program)
+        self.begin_call((<Program>operation).plan.guard if is_program else operation.guard)
         executor = None if is_program else self.executor_for(operation, options)
         return submit_as(self.group, operation, executor, options)
 
 
-def submit_as(Group group not None, Operation operation not None, Executor executor, dict options):
+cpdef submit_as(Group group, Operation operation, Executor executor, dict options):
     """Submit with the keyword arguments of all communication: to their queue, or to `group`."""
     queue = after = name = keep = None
     detached, timed, priority = False, False, 0
@@ -529,13 +537,12 @@ def submit_as(Group group not None, Operation operation not None, Executor execu
     return task
 
 
-cdef object latest_call, call_numbers, running_loop, current_task
+cdef object latest_call, call_numbers
 
 
-def configure_guards(latest_call_variable, numbers, get_running_loop, get_current_task):
-    global latest_call, call_numbers, running_loop, current_task
+def configure_guards(latest_call_variable, numbers):
+    global latest_call, call_numbers
     latest_call, call_numbers = latest_call_variable, numbers
-    running_loop, current_task = get_running_loop, get_current_task
 
 
 def calling_line():
@@ -549,6 +556,9 @@ cdef class GuardState:
 
     #: A weak reference to the coroutine that made the latest call, and that call's number.
     cdef public object holder, latest_call, first_call_of_turn
+    #: For a holder that is an asyncio task, one to its coroutine object; and the holder's thread.
+    cdef public object running
+    cdef public unsigned long thread
     #: The loop has yet to note which coroutines were alive at that call.
     cdef public bint awaits_census
     cdef object code
@@ -557,15 +567,16 @@ cdef class GuardState:
     def __cinit__(self):
         self.latest_call = self.first_call_of_turn = 0
 
-    def claim(self):
-        loop, number = running_loop(), next(call_numbers)
-        if loop is None or self.holder is None or self.holder() is not current_task(loop):
+    cpdef claim(self):
+        number = next(call_numbers)
+        is_holder = self.thread == PyThread_get_thread_ident() and self.running is not None
+        if not (is_holder and getattr(self.running(), "cr_running", False)):
             if not self.change_hands():
                 return
             self.first_call_of_turn = number
         elif not self.awaits_census:
             self.awaits_census, self.first_call_of_turn = True, number
-            loop.call_soon(self.after_turn)
+            self.await_census()
         self.latest_call = number
         latest_call.set(self.latest_call)
         self.code = calling_code(&self.offset)

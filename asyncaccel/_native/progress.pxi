@@ -9,7 +9,7 @@ cdef double NAP_SECONDS = 50e-6, CROWDED_EAGER_SECONDS = 0.0005
 #: When two ranks share a core, a waiter's yield runs the peer whose message it waits for. Such a
 #: yield takes longer than a bare one, and counting it as spinning would send the waiter to sleep
 #: just before the reply. So it is left out, up to a limit.
-cdef int64_t BARE_YIELD_NS = 4_000, MOST_UNCOUNTED_NS = 175_000
+cdef int64_t MOST_UNCOUNTED_NS = 175_000
 
 #: While a worker polls, Python only looks in this often.
 cdef double DRIVEN_INTERVAL = 0.004
@@ -53,17 +53,22 @@ cdef inline void note_news() noexcept:
     eager_until = now_seconds() + EAGER_SECONDS
 
 
+cdef inline bint is_in_turn() noexcept:
+    """Whether this thread's event loop is going to ask `poll_delay` at the end of its turn."""
+    return turn_ends != 0 and turn_thread == PyThread_get_thread_ident()
+
+
 cdef void poll_eagerly() noexcept:
     global was_told_to_stop, was_told_to_pause
     note_news()
-    if was_told_to_pause:
+    if was_told_to_pause and not is_in_turn():
         was_told_to_stop = was_told_to_pause = False
         aa_notify()
 
 
 cdef inline void start_timers() noexcept:
     global was_told_to_stop
-    if was_told_to_stop:
+    if was_told_to_stop and not is_in_turn():
         was_told_to_stop = False
         aa_notify()
 
@@ -147,32 +152,22 @@ cpdef wait_for_notification(uint64_t seen, double seconds):
 
 # ---- spinning ----
 
-cdef inline int64_t uncounted_after(int64_t uncounted, int64_t pause_began) noexcept nogil:
-    cdef int64_t paused = aa_now() - pause_began
-    return min(uncounted + paused, MOST_UNCOUNTED_NS) if paused > BARE_YIELD_NS else uncounted
-
-
 cpdef bint spin_on(TaskState task) except -1:
     """Make progress for a moment, and say whether the task is resolved; if not, better sleep."""
-    cdef int64_t began = aa_now(), uncounted = 0, before
-    cdef bint again = True
+    cdef int64_t began = aa_now(), uncounted = 0
+    cdef aa_job *job
+    cdef bint again = True, is_once
     while not task.resolved and again and aa_now() - began < AA_SPIN_NS + uncounted:
-        if task.has_job and aa_has_ended(&task.job):
-            progress()
-        elif task.has_job and aa_has_requests() and not pollers:
-            with nogil:
-                again = poll_for_job(&task.job, began)
-            progress()
+        job = &task.job if task.has_job else NULL
+        if job != NULL and aa_has_ended(job):
+            pass
         elif pollers or aa_has_requests():
-            progress()
-            if not task.resolved:
-                before = aa_now()
-                with nogil:
-                    sched_yield()
-                uncounted = uncounted_after(uncounted, before)
+            is_once = bool(pollers)
+            with nogil:
+                again = poll_briefly(job, began, &uncounted, is_once)
         else:
-            again = spin_on_job(&task.job if task.has_job else NULL)
-            progress()
+            again = spin_on_job(job)
+        progress()
     return task.resolved
 
 
@@ -195,21 +190,19 @@ cdef bint spin_on_job(aa_job *job) noexcept:
     return again
 
 
-cdef bint poll_for_job(aa_job *job, int64_t began) noexcept nogil:
-    """Poll until the job has ended or Python has news. False if it is time to sleep instead."""
-    cdef int64_t uncounted = 0, now
+cdef bint poll_briefly(aa_job *job, int64_t began, int64_t *uncounted, bint is_once) noexcept nogil:
+    """Poll until there is something for Python to do. False if it is time to sleep instead."""
     aa_expect_wait()
     while True:
         aa_poll_requests(False)
-        if aa_has_ended(job) or aa_has_reports():
+        if aa_has_reports() or (aa_has_ended_jobs() if job == NULL else aa_has_ended(job)):
             return True
-        now = aa_now()
-        if now - began > AA_POLL_BUSY_NS:
-            # Beside a kernel, a yield would give away a whole time slice.
-            if now - began > AA_SPIN_NS + uncounted or aa_are_cores_busy():
-                return False
-            sched_yield()
-            uncounted = uncounted_after(uncounted, now)
+        # Beside a kernel, a yield would give away a whole time slice.
+        if aa_now() - began > (AA_BUSY_NS if aa_are_cores_busy() else AA_SPIN_NS + uncounted[0]):
+            return False
+        uncounted[0] = min(uncounted[0] + aa_share_core(began), MOST_UNCOUNTED_NS)
+        if is_once or not aa_has_requests():
+            return True
 
 
 # ---- awaiting ----

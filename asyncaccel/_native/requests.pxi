@@ -158,6 +158,8 @@ cdef class RequestSpec:
     #: matched in its stead. So its failure breaks the communicator.
     cdef readonly bint peer_depends_on_it
     cdef tuple pattern
+    #: The same as one int, which is quicker to look up.
+    cdef object key
 
     def __init__(
         self,
@@ -189,6 +191,7 @@ cdef class RequestSpec:
         self.endpoint, self.detail, self.peer, self.tag = endpoint, detail, peer, tag
         self.peer_depends_on_it = peer_depends_on_it
         self.pattern = peer, tag if order is not None and order.by_tag else 0
+        self.key = key_of_pattern(self.pattern[0], self.pattern[1])
         spec.kind, spec.item_bytes = kind, max(1, item_bytes)
         spec.peer, spec.tag = on_wire or (peer, tag)
         spec.header.bytes, spec.header.source = nbytes, source
@@ -219,6 +222,7 @@ cdef class PostingOrder:
     cdef int size
     #: For each pattern, the latest request that may not have had its turn; the oldest comes first.
     cdef public dict last
+    cdef bint has_had_wildcards
     #: Requests fail at their turn.
     cdef aa_flag is_broken
 
@@ -230,30 +234,35 @@ cdef class PostingOrder:
 
     cdef enter(self, Request request):
         cdef dict last = self.last
-        pattern = request.spec.pattern
-        if last:
-            request.follow(self.rivals(pattern))
-            last.pop(pattern, None)
-        last[pattern], request.entered_in = request, last
+        cdef RequestSpec spec = request.spec
+        self.has_had_wildcards |= self.by_tag and (spec.peer == AA_ANY or spec.tag == AA_ANY)
+        if last and self.has_had_wildcards:
+            request.follow(self.rivals(spec))
+            last.pop(spec.key, None)
+        elif last and (rival := last.get(spec.key)) is not None:
+            request.follow([rival])
+        last[spec.key], request.entered_in = request, last
 
-    cdef list rivals(self, tuple pattern):
-        """The requests that a new one must follow."""
+    cdef list rivals(self, RequestSpec spec):
+        """The requests that a new receive must follow."""
         cdef dict last = self.last
-        cdef int peer = pattern[0], tag = pattern[1]
-        cdef list patterns = [pattern]
-        if peer != AA_ANY and tag != AA_ANY:
-            if self.by_tag:
-                patterns += (peer, AA_ANY), (AA_ANY, tag), (AA_ANY, AA_ANY)
-        elif tag != AA_ANY and len(last) > self.size:
-            patterns = [(rank, each) for rank in range(AA_ANY, self.size) for each in (tag, AA_ANY)]
-        else:
-            # The latest request of the same pattern follows all older rivals already.
-            for other in reversed(last):
-                if other == pattern:
-                    break
-                if patterns_overlap(other, pattern):
-                    patterns.append(other)
-        return [rival for each in patterns if (rival := last.get(each)) is not None]
+        cdef list found = []
+        if spec.tag != AA_ANY and (spec.peer != AA_ANY or len(last) > self.size):
+            for peer in range(AA_ANY, self.size) if spec.peer == AA_ANY else (spec.peer, AA_ANY):
+                for tag in spec.tag, AA_ANY:
+                    if (rival := last.get(key_of_pattern(peer, tag))) is not None:
+                        found.append(rival)
+            return found
+        for rival in reversed(last.values()):
+            if patterns_overlap((<Request>rival).spec.pattern, spec.pattern):
+                found.append(rival)
+            if (<Request>rival).spec.key == spec.key:  # it follows all older rivals already
+                break
+        return found
+
+
+cdef inline int64_t key_of_pattern(int64_t peer, int64_t tag) noexcept:
+    return (peer + 1) << 32 | (tag + 1)
 
 
 cpdef bint patterns_overlap(tuple first, tuple second) except -1:
@@ -304,16 +313,15 @@ cdef class Request:
         cdef aa_link *links = &self.link
         cdef Request rival
         cdef Py_ssize_t k
-        rivals = [rival for rival in rivals if not rival.request.has_passed]
         if len(rivals) > 1:
             links = self.more_links = <aa_link *>PyMem_Malloc(len(rivals) * sizeof(aa_link))
             if links == NULL:
                 raise MemoryError
-        if rivals:
+        if len(rivals) > 1 or (rivals and not (<Request>rivals[0]).request.has_passed):
             lock_mpi()
             for k, rival in enumerate(rivals):
                 aa_follow(&self.request, links + k, &rival.request)
-            unlock_mpi()
+            aa_unlock_mpi_unchanged()
 
     cdef release(self):
         """Let go now, or when the runtime reports that it has done with it."""
@@ -327,8 +335,8 @@ cdef class Request:
         # MPI may still use the buffers of what was posted when it ended.
         if not self.is_held or self.request.is_reported or self.request.error == AA_FINALISED:
             return
-        if self.entered_in is not None and self.entered_in.get(self.spec.pattern) is self:
-            del self.entered_in[self.spec.pattern]
+        if self.entered_in is not None and self.entered_in.get(self.spec.key) is self:
+            del self.entered_in[self.spec.key]
         if self.keep is not None:
             to_release.append(self.keep)
         self.is_held, self.keep, self.entered_in = False, None, None

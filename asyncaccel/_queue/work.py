@@ -22,11 +22,8 @@ T = TypeVar("T")
 class Ranks(Protocol):
     """What `launch_reduce` needs of a `Comm`."""
 
-    @property
-    def size(self) -> int: ...
-
-    def _begin_collective(self) -> None:
-        """Raise unless the caller may submit one now."""
+    def _begin_collective(self) -> bool:
+        """Raise unless the caller may submit one now, and say whether there are other ranks."""
 
     def _reduce_across(
         self, queue: Any, local: Operation, op: Op | tuple[Op, ...], out: Any
@@ -101,8 +98,7 @@ class WorkMethods(BaseQueue):
                 )
             if isinstance(out, Task):
                 raise TypeError("with comm=, out= cannot be a Task; await it, and pass its result")
-            comm._begin_collective()
-        across = comm if comm is not None and comm.size > 1 else None
+        across = comm if comm is not None and comm._begin_collective() else None
         local_out, is_partial = (None, True) if across else (out, False)
         call = (self._executor, kernel, extent, args, block, grain, 0, op, local_out, is_partial)
         try:

@@ -63,6 +63,7 @@ class _Driver:
     def end_turn(self) -> None:
         self.turn_ends = None
         _native.end_turn_at(0.0)
+        self.keep_polling()
 
     def _wake(self) -> None:
         _native.clear_wakeup()

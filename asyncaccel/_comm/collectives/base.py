@@ -85,6 +85,7 @@ class Collective(Communication):
     ) -> RequestSpec:
         """The request of a program, for a rank that has its process to itself."""
         endpoint, local_ranks = self.endpoint, self.endpoint.local_ranks
+        terms = ((endpoint.rank, self.call_text(), form),)
         return RequestSpec(
             RequestKind.COLLECTIVE,
             local_ranks.native,
@@ -92,9 +93,7 @@ class Collective(Communication):
             order=endpoint.member.collectives,
             endpoint=endpoint,
             peer_depends_on_it=True,
-            signature=signature_of(
-                [(endpoint.rank, self.call_text(), form)], fields, mpi_reduction
-            ),
+            signature=signature_of(terms, tuple(fields), mpi_reduction),
             is_checked=local_ranks.is_checked or local_ranks.processes is None,
         )
 

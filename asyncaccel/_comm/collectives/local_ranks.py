@@ -127,7 +127,7 @@ class LocalRanks(HierarchicalCollectives):
         """Raise on every rank unless all make the same call. `fields` reduce data into a result."""
         terms = [part.terms() for part in parts]
         terms += ((rank, LEFT, None) for rank in self.departures.absent)
-        signature = signature_of(terms, fields)
+        signature = signature_of(tuple(terms), tuple(fields))
         spec = RequestSpec(
             RequestKind.COLLECTIVE, self.native, signature=signature, is_checked=True
         )

@@ -1,7 +1,7 @@
 /* MPI matches by the order of calls, but inputs become ready in any order. So a request is posted only when it has begun and
  * the earlier ones that it follows have passed on their turn. Any thread that waits polls for all.
  */
-#include <stdlib.h>
+#include <sched.h>
 #include <string.h>
 
 #include "requests.h"
@@ -11,6 +11,9 @@
 #define LONGEST_PAUSE_NS 1000000
 /* While kernels need every core, it pauses for at least this long. */
 #define SHORTEST_PAUSE_NS 50000
+/* Even a yield that runs nobody delays an answer. So if the last one was such, a poller keeps its core for this long. */
+#define BARE_YIELD_NS 4000
+#define LONE_BUSY_NS 20000
 /* MPI does not say that a long message is moving, but a test that copies some of it takes longer than this. */
 #define LONG_MESSAGE_BYTES 65536
 #define COPYING_TEST_NS 15000
@@ -56,6 +59,16 @@ void aa_expect_flow(int64_t bytes) {
 int64_t aa_poll_pause(void) {
     if (!aa_is_eager()) return LONGEST_PAUSE_NS;
     return aa_are_cores_busy() ? clamp((aa_now() - last_news) / 8, SHORTEST_PAUSE_NS, LONGEST_PAUSE_NS) : 0;
+}
+
+int64_t aa_share_core(int64_t waiting_since) {
+    static atomic_bool is_shared;
+    int64_t before = aa_now();
+    if (before - waiting_since < (is_shared ? AA_BUSY_NS : LONE_BUSY_NS)) return 0;
+    sched_yield();
+    int64_t yielded = aa_now() - before;
+    is_shared = yielded > BARE_YIELD_NS;
+    return is_shared ? yielded : 0;
 }
 
 /* An MPI that is given device memory works in the calling thread's context. */
@@ -260,6 +273,10 @@ bool aa_try_lock_mpi(void) {
     if (!depth && pthread_mutex_trylock(&lock)) return false;
     depth++;
     return true;
+}
+
+void aa_unlock_mpi_unchanged(void) {
+    if (!--depth) pthread_mutex_unlock(&lock);
 }
 
 void aa_unlock_mpi(bool notifies) {

@@ -188,6 +188,8 @@ bool aa_is_unmatched(const aa_request *);
 void aa_lock_mpi(void);
 bool aa_try_lock_mpi(void);
 void aa_unlock_mpi(bool notifies);
+/* After nothing but aa_follow. It calls nothing, so the GIL may be held. */
+void aa_unlock_mpi_unchanged(void);
 
 /* These need the lock. */
 void aa_follow(aa_request *, aa_link *, aa_request *earlier);
@@ -217,6 +219,8 @@ void aa_poll_if_due(void);
 bool aa_is_eager(void);
 /* How long a thread that waits for requests should sleep between polls; 0 for not at all. */
 int64_t aa_poll_pause(void);
+/* Between polls without such a pause, leaves the core to whoever needs it: the submitter, or a peer. Gives how long they took. */
+int64_t aa_share_core(int64_t waiting_since);
 void aa_requests_reset(void);
 
 /* ---- program.c: one job that computes, communicates, and frees its thread while it waits ---- */

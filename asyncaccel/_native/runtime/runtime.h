@@ -12,8 +12,6 @@
 #define AA_SPIN_NS 50000
 /* For how much of that it keeps its core, rather than yield it between polls. */
 #define AA_BUSY_NS 1500
-/* The same for a thread that polls requests, whose answers take a few microseconds. */
-#define AA_POLL_BUSY_NS 4000
 /* How long it sleeps before it exits. */
 #define AA_RETIRE_NS INT64_C(2000000000)
 

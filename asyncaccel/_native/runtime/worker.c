@@ -1,5 +1,4 @@
 /* Jobs form a graph under one lock. No thread waits for a dependency: whoever ends a job readies its followers. */
-#include <sched.h>
 #include <stdlib.h>
 
 #include "requests.h"
@@ -259,8 +258,7 @@ static void drive(aa_worker *worker) {
         pthread_mutex_unlock(&lock);
         for (pause = 0; !pause && must_drive(worker);) {
             aa_poll_requests(true);
-            /* The core may be the submitter's too, or the peer's. */
-            if (must_drive(worker) && !(pause = aa_poll_pause()) && aa_now() - began > AA_POLL_BUSY_NS) sched_yield();
+            if (must_drive(worker) && !(pause = aa_poll_pause())) aa_share_core(began);
         }
         aa_lock(&lock);
         if (must_drive(worker)) sleep_until(worker, aa_now() + pause);
