@@ -22,6 +22,7 @@ GROUPS = [
     "loops",
     "task_bench",
     "messages",
+    "links",
     "solver",
     "startup",
     "gpu_launches",

@@ -1,11 +1,15 @@
 """Interleaved timing, and the rows that come of it."""
 
+import ctypes
 import inspect
 import statistics
+import subprocess
+import tempfile
 import time
 import timeit
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numba
 
@@ -94,6 +98,15 @@ async def race(settings, contenders, per=1, between=None):
 def check(condition, what):
     if not condition:
         raise AssertionError(f"wrong result in the benchmark: {what}")
+
+
+def built(source, *flags):
+    """A peer in C, compiled for this processor and loaded."""
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "peer.so")
+        command = ["cc", "-O3", "-march=native", "-shared", "-fPIC", *flags, source, "-o", library]
+        subprocess.run(command, check=True)
+        return ctypes.CDLL(library)
 
 
 def fastest_build(function, args, **options):

@@ -2,8 +2,6 @@
 
 import ctypes
 import math
-import subprocess
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +13,7 @@ import scipy.sparse
 
 import asyncaccel as aa
 
-from .harness import check, fastest_build, race
+from .harness import built, check, fastest_build, race
 from .overhead import axpy
 
 C = "C with OpenMP"
@@ -111,14 +109,6 @@ def loops(queue, n):
     yield Loop("spmv", lambda: queue.launch(spmv, n, *csr), peer, n, csr, a @ x)
 
 
-def compile_peers():
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "loops.so")
-        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", library], check=True)
-        return ctypes.CDLL(library)
-
-
 def in_c(function, times, size, args):
     c_args = [
         ctypes.c_double(arg) if isinstance(arg, float) else ctypes.c_void_p(arg.ctypes.data)
@@ -186,7 +176,7 @@ async def face_rows(settings, queue, library, order, cells):
 
 
 async def rows(settings):
-    library = compile_peers()
+    library = built(Path(__file__).with_suffix(".c"), "-fopenmp")
     async with aa.Queue("cpu") as queue:
         for power in settings.size((4, 6, 7), (4,)):
             for loop in loops(queue, 10**power):

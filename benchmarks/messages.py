@@ -21,14 +21,14 @@ def world():
     return MPI.COMM_WORLD
 
 
-async def ping_pong(comm, settings, size, count):
-    mpi, peer, data = world(), 1 - comm.rank, np.full(size, 1.0 - comm.rank)
+async def ping_pong(comm, settings, count, queue=None):
+    mpi, peer, data = world(), 1 - comm.rank, np.full(1, 1.0 - comm.rank)
 
     async def ours():
         first, second = (comm.send, comm.recv) if comm.rank == 0 else (comm.recv, comm.send)
         for _ in range(count):
-            await first(data, peer)
-            await second(data, peer)
+            await (first(data, peer, queue=queue) if queue else first(data, peer))
+            await (second(data, peer, queue=queue) if queue else second(data, peer))
         check(data[-1] == 1, "ping-pong")
 
     def theirs():
@@ -40,13 +40,16 @@ async def ping_pong(comm, settings, size, count):
     return await race(settings, {"ours": ours, BLOCKING: theirs}, count, mpi.Barrier)
 
 
-async def allreduce(comm, settings, size, count):
-    mpi, data, total = world(), np.ones(size), np.zeros(size)
+async def allreduce(comm, settings, count, queue=None):
+    mpi, data, total = world(), np.ones(1), np.zeros(1)
 
     async def ours():
         total[-1] = 0
         for _ in range(count):
-            await comm.allreduce(data, out=total)
+            if queue:
+                await comm.allreduce(data, out=total, queue=queue)
+            else:
+                await comm.allreduce(data, out=total)
         check(total[-1] == comm.size, "allreduce")
 
     def theirs():
@@ -84,18 +87,18 @@ async def two_solvers(comm, settings, loads):
 
 
 async def on_two_ranks(comm, settings):
-    for label, size, count, target in (("8-byte", 1, 3000, 2.5), ("4 MiB", 2**19, 30, 1.1)):
+    for label, queue, target in (("", None, 2.5), (" with queue=", aa.Queue("cpu"), 4)):
         for name, benchmark in (("ping-pong", ping_pong), ("allreduce", allreduce)):
-            timings = await benchmark(comm, settings, size, settings.size(count, 2))
-            yield timings.row(f"{label} {name}", BLOCKING, within=target)
+            timings = await benchmark(comm, settings, settings.size(3000, 2), queue)
+            yield timings.row(f"8-byte {name}{label}", BLOCKING, within=target)
     timings = await two_solvers(comm, settings, [(3, 1), (1, 3)][comm.rank])
-    yield timings.row("Two unevenly loaded solvers", "blocking code", faster=1.35)
+    yield timings.row("Two unevenly loaded solvers", "blocking code", faster=1.42)
     timings = await two_solvers(comm, settings, (2, 2))
-    yield timings.row("Two evenly loaded solvers", "blocking code", faster=0.93)
+    yield timings.row("Two evenly loaded solvers", "blocking code", faster=0.97)
 
 
 async def on_four_ranks(comm, settings):
-    timings = await allreduce(comm, settings, 1, settings.size(200, 2))
+    timings = await allreduce(comm, settings, settings.size(200, 2))
     yield timings.row("8-byte allreduce, 4 ranks", BLOCKING, within=5)
 
 

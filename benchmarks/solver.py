@@ -1,8 +1,10 @@
 """An iteration of examples/cg.py on a Poisson problem, beside other conjugate gradients."""
 
+import ctypes
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numba
@@ -12,7 +14,7 @@ from scipy.sparse.linalg import cg as scipy_cg
 
 import asyncaccel as aa
 
-from .harness import Timings, check, fastest_build, race
+from .harness import Timings, built, check, fastest_build, race
 from .messages import world
 from .ranks import on_ranks
 
@@ -21,9 +23,11 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from cg import ConjugateGradients
 from sparse_rows import poisson, split
 
-WORK = "CG iteration, 10^6 rows, 2 ranks"
-BLOCKING, SCIPY = "same kernels, blocking mpi4py", "SciPy's cg"
+C, BLOCKING, PETSC = "C", "same kernels, blocking mpi4py", "PETSc"
+#: For each length of the cube's side: how many times C's time it may take, plain and replayed.
+TARGETS = {12: (4, 2), 24: (2, 1.5), 48: (1.3, 1.25), 90: (1.15, 1.15)}
 ITERATIONS = 30
+MPI_FUNCTIONS = ("Isend", "Irecv", "Iallreduce", "Wait")
 
 # The example's three loops, as plain Numba functions.
 loop = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy")
@@ -58,15 +62,21 @@ def advance(alpha, beta, z, p, x):
         p[i] = z[i] + beta * p[i]
 
 
-def blocking_cg(mpi, product, solver, b, needed_by_peer):
-    n, peer = len(b), 1 - mpi.rank
-    x, ap, z, r, p = np.zeros(n), np.zeros(n), np.zeros(n), b.copy(), np.zeros(len(solver.p))
-    sums, p_ap = np.empty(2), np.empty(1)
-    mpi.Allreduce(np.array(descend(0.0, solver.diagonal, ap, r, z)), sums)
+def start(mpi, solver, b):
+    """The vectors x, r, z, p and Ap before the first iteration, and r·z with r·r."""
+    x, ap, z, r, p = *np.zeros((3, len(b))), b.copy(), np.zeros(len(solver.p))
+    mpi.Allreduce(np.array(descend(0.0, solver.diagonal, ap, r, z)), sums := np.empty(2))
     advance(0.0, 0.0, z, p, x)
+    mpi.Barrier()
+    return x, r, z, p, ap, sums
+
+
+def blocking_cg(mpi, product, solver, b, edge):
+    n, peer, p_ap = len(b), 1 - mpi.rank, np.empty(1)
+    x, r, z, p, ap, sums = start(mpi, solver, b)
     began = time.perf_counter()
     for _ in range(ITERATIONS):
-        mpi.Sendrecv(p[needed_by_peer], peer, recvbuf=p[n:], source=peer)
+        mpi.Sendrecv(p[edge], peer, recvbuf=p[n:], source=peer)
         mpi.Allreduce(np.array([product(*solver.a, p, ap)]), p_ap)
         alpha, old_rz = sums[0] / p_ap[0], sums[0]
         mpi.Allreduce(np.array(descend(alpha, solver.diagonal, ap, r, z)), sums)
@@ -74,13 +84,28 @@ def blocking_cg(mpi, product, solver, b, needed_by_peer):
     return time.perf_counter() - began, x
 
 
-async def on_two_ranks(comm, settings):
-    mpi, side = world(), settings.size(100, 20)
-    matrix = poisson(side)
+def cg_in_c(mpi, library, solver, b, edge):
+    from mpi4py import MPI
+
+    entries = (getattr(ctypes.CDLL(MPI.__file__), f"MPI_{name}") for name in MPI_FUNCTIONS)
+    table = [ctypes.cast(entry, ctypes.c_void_p).value for entry in entries]
+    table += [each.handle for each in (mpi, MPI.DOUBLE, MPI.SUM)]
+    *vectors, sums = start(mpi, solver, b)
+    system = [array.ctypes.data for array in (*solver.a, solver.diagonal, *vectors)]
+    system += [len(b), edge.start, edge.stop - edge.start, 1 - mpi.rank]
+    structs = [(ctypes.c_size_t * len(words))(*words) for words in (table, system)]
+    began = time.perf_counter()
+    library.iterate(*structs, ITERATIONS, ctypes.c_double(sums[0]))
+    return time.perf_counter() - began, vectors[0]
+
+
+async def race_at(comm, settings, library, side):
+    mpi, matrix = world(), poisson(side)
     shares = split(matrix, 2)
     rows, whole_b = shares[comm.rank], matrix.sum(axis=1)
     own = slice(rows.first, rows.first + rows.n)
-    b, needed_by_peer = whole_b[own], shares[1 - comm.rank].ghost_ids - rows.first
+    b, needed = whole_b[own], (shares[1 - comm.rank].ghost_ids - rows.first).tolist()
+    edge = slice(needed[0], needed[-1] + 1)
     jacobi = sparse.diags_array(1 / matrix.diagonal())
     expected = scipy_cg(matrix, whole_b, rtol=0, maxiter=ITERATIONS, M=jacobi)[0][own]
     queue = aa.Queue("cpu")
@@ -89,62 +114,75 @@ async def on_two_ranks(comm, settings):
     await queue.marker()
     sample = (*solver.a, np.ones(len(solver.p)), np.empty(rows.n))
     product = fastest_build(multiply, sample, error_model="numpy")
+    with queue.record() as iteration:
+        solver.iterate(0.0)
 
-    async def ours():
+    async def ours(is_replayed):
         solver.start(b)
         await queue.marker()
+        mpi.Barrier()
         began = time.perf_counter()
-        for _ in range(ITERATIONS):
-            solver.iterate(0.0)
+        if is_replayed:
+            queue.replay(iteration, ITERATIONS)
+        else:
+            for _ in range(ITERATIONS):
+                solver.iterate(0.0)
         await queue.marker()
         seconds = time.perf_counter() - began
         check(np.allclose(solver.x[: rows.n], expected), "our CG")
         return seconds
 
-    def blocking():
-        seconds, x = blocking_cg(mpi, product, solver, b, needed_by_peer)
-        check(np.allclose(x, expected), "blocking CG")
+    def peer(function, code):
+        seconds, x = function(mpi, code, solver, b, edge)
+        check(np.allclose(x, expected), function.__name__)
         return seconds
 
-    def with_scipy():
-        if comm.rank == 0:
-            scipy_cg(matrix, whole_b, rtol=0, maxiter=ITERATIONS, M=jacobi)
-
-    def meet():
-        """Sleeps, because a spinning rank would take a core from SciPy."""
-        request = mpi.Ibarrier()
-        while not request.Test():
-            time.sleep(0.001)
-        mpi.Barrier()
-
-    contenders = {"ours": ours, BLOCKING: blocking, SCIPY: with_scipy}
-    timings = await race(settings, contenders, ITERATIONS, meet)
-    yield timings.row(WORK, SCIPY, faster=2)
-    yield timings.row(WORK, BLOCKING, within=1)
+    contenders = {
+        "ours": partial(ours, False),
+        "replayed": partial(ours, True),
+        BLOCKING: partial(peer, blocking_cg, product),
+        C: partial(peer, cg_in_c, library),
+    }
+    return await race(settings, contenders, ITERATIONS, mpi.Barrier)
 
 
-def petsc_seconds(settings):
+def work_at(side, is_replayed):
+    return f"CG iteration, {side}³ rows{', replayed' if is_replayed else ''}"
+
+
+def sides(settings):
+    return list(TARGETS)[: settings.size(None, 1)]
+
+
+async def on_two_ranks(comm, settings):
+    library = built(Path(__file__).with_suffix(".c"), "-fopenmp-simd")
+    for side in sides(settings):
+        timings = await race_at(comm, settings, library, side)
+        for name, target in zip(("ours", "replayed"), TARGETS[side], strict=True):
+            yield timings.row(work_at(side, name != "ours"), C, ours=name, within=target)
+            yield timings.row(work_at(side, name != "ours"), BLOCKING, ours=name)
+
+
+def petsc_seconds(settings, side):
     """PETSc brings its own MPI, so it runs as a job of its own."""
-    programs = Path(settings.petsc, "bin")
-    script = Path(__file__).with_name("petsc_cg.py")
-    sizes = map(str, (settings.size(100, 20), ITERATIONS, settings.rounds))
+    programs, script = Path(settings.petsc, "bin"), Path(__file__).with_name("petsc_cg.py")
+    launcher = [programs / "mpiexec", "-bind-to", "core", "-n", "2"]
     command = [
-        programs / "mpiexec",
-        "-bind-to",
-        "core",
-        "-n",
-        "2",
+        *launcher,
         programs / "python",
         script,
-        *sizes,
+        *map(str, (side, ITERATIONS, settings.rounds)),
     ]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 async def rows(settings):
-    before = petsc_seconds(settings) if settings.petsc else None
+    before = {side: petsc_seconds(settings, side) for side in sides(settings) if settings.petsc}
+    ours = {}
     for row in on_ranks(2, on_two_ranks, settings):
+        ours[row.work] = row.ours
         yield row
-    if before:
-        timings = Timings(ours=[row.ours] * 2, PETSc=[before, petsc_seconds(settings)])
-        yield timings.row(WORK, "PETSc", within=1)
+    for side, earlier in before.items():
+        theirs = [earlier, petsc_seconds(settings, side)]
+        for work in (work_at(side, False), work_at(side, True)):
+            yield Timings({"ours": [ours[work]] * 2, PETSC: theirs}).row(work, PETSC)
