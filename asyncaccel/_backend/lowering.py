@@ -16,7 +16,7 @@ from .._kernel.access import Access
 from .._kernel.cuda_abi import MAX_BLOCK
 from .._kernel.extents import LIMIT, Irregular
 from .._kernel.ops import StandardOp
-from .._kernel.signature import READ_ONLY, Array, unsupported_dtype
+from .._kernel.signature import READ_ONLY, Array, parse, unsupported_dtype
 from .._kernel.spec import KernelSpec, Ops, ReductionLayout, listed
 from .._native import LaunchConfig, Template
 from .._task import BackgroundInit
@@ -59,7 +59,7 @@ class _Variant(BackgroundInit[C]):
         spec: KernelSpec,
         hidden_params: tuple[Any, ...],
     ) -> None:
-        self.access = Access(spec.body, spec.arguments, hidden_params)
+        self.access = Access(spec.body, spec.arguments, parse(hidden_params)[-1])
         super().__init__(partial(load, spec, hidden_params))
 
 

@@ -19,7 +19,7 @@ from . import access_values as values
 from .access_calls import effect_of
 from .access_values import NOTHING, NUMBER, SLICE, UNKNOWN, ArrayView, Items, Known, Value, just
 from .frozen import FrozenFunction
-from .signature import READ_ONLY, Array, Packed, Tuple, parse
+from .signature import READ_ONLY, Array, Packed, Tuple
 
 #: Far more than any kernel needs, and a fraction of the time that compiling it takes.
 _MAX_STEPS = 100_000
@@ -46,10 +46,8 @@ _OPAQUE = {
 class Access:
     """Which arrays one variant of a kernel may write. Worked out when first asked for."""
 
-    def __init__(
-        self, body: FrozenFunction, arguments: Sequence[Packed], hidden_params: tuple[Any, ...]
-    ) -> None:
-        self._body, self._arguments, self._hidden_params = body, arguments, hidden_params
+    def __init__(self, body: FrozenFunction, arguments: Sequence[Packed], extent: Packed) -> None:
+        self._body, self._arguments, self._extent = body, arguments, extent
 
     @cached_property
     def written(self) -> tuple[bool, ...]:
@@ -58,7 +56,7 @@ class Access:
         args = [_described(argument, arrays) for argument in self._arguments]
         analysis = _Analysis()
         try:
-            analysis.call(self._body, [_index(parse(self._hidden_params)[-1]), *args], ())
+            analysis.call(self._body, [_index(self._extent), *args], ())
         except (_Unsure, LookupError, ValueError):  # a newer Python may use the stack otherwise
             analysis.written.update(range(len(arrays)))
         return tuple(

@@ -63,3 +63,38 @@ def test_an_index_from_an_array_is_wrapped_around_by_a_branch(optimised):
         y[i] = x[ids[i]]
 
     assert "call i64 asm" in optimised(gather, np.empty(2, np.int32), np.empty(2), np.empty(2))
+
+
+STEP = 2
+
+
+def scale_by_ratio(i, s, x):
+    x[i] *= s[0] / s[STEP] if s[1] > 0 else 1.0
+
+
+def test_what_follows_from_scalars_in_an_array_is_computed_before_the_loop(optimised):
+    code = optimised(scale_by_ratio, np.empty(3), np.empty(3))
+    assert re.search(r"fmul <.*x double>", code)
+    assert not re.search(r"fdiv <.*x double>", code)
+
+
+def overwrite_and_read(i, s, pair):
+    before = s[STEP]
+    pair[0][i] = 0.1 * i
+    pair[1][i] = before + s[STEP]
+    return pair[1][i]
+
+
+@pytest.mark.parametrize("step", [1, 3, -2])
+@pytest.mark.parametrize("view", [slice(40, None), slice(50, 40, -3), slice(None, None, 7), None])
+def test_a_scalar_in_an_array_is_read_anew_if_the_kernel_writes_it(view, step):
+    def arguments():
+        x = np.arange(300.0)[::step][:100]
+        return np.arange(9.0)[::step] if view is None else x[view], (x, np.zeros(100))
+
+    ours, expected = arguments(), arguments()
+    with aa.Queue("cpu", threads=1) as queue:
+        total = queue.launch_reduce(aa.kernel(overwrite_and_read), 100, *ours).wait()
+        terms = np.array([overwrite_and_read(i, *expected) for i in range(100)])
+        assert total == queue.launch_reduce(aa.kernel(lambda i, x: x[i]), 100, terms).wait()
+    assert ours[1][1].tolist() == terms.tolist()

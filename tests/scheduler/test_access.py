@@ -10,6 +10,7 @@ import asyncaccel as aa
 from asyncaccel import _native
 from asyncaccel._kernel.access import Access
 from asyncaccel._kernel.access_source import const_pointers
+from asyncaccel._kernel.signature import parse
 from asyncaccel._kernel.spec import KernelSpec
 from asyncaccel._task import graph
 from asyncaccel.testing import held
@@ -116,7 +117,7 @@ def written(function, args, extent=4):
     axes = tuple((0, size) for size in extent) if isinstance(extent, tuple) else (0, extent)
     hidden_params = _native.pack((axes,))[0]
     spec = KernelSpec(function, _native.pack(args)[0])
-    return Access(spec.body, spec.arguments, hidden_params).written
+    return Access(spec.body, spec.arguments, parse(hidden_params)[-1]).written
 
 
 @pytest.mark.parametrize(("body", "expected"), BODIES.items())

@@ -7,11 +7,13 @@ from typing import Any
 
 from numba.core import cgutils, types
 
+from ..access import Access
 from ..exact import LIMBS
 from ..extents import LIMIT
 from . import limbs
 from .emitter import BYTE, WORD, Emitter, word
 from .hints import Hint
+from .hoisting import constant_subscripts, hoist
 from .loop import Body, Loop
 from .totals import WORDS, ExactTotal, Total, word_array
 
@@ -90,10 +92,34 @@ def emit_chunk(
     ]
     has_lanes = any(isinstance(sink, _Lanes) for sink in sinks)
 
+    spec, hoisted, may_hoist = body.spec, None, None
+    if subscripts := constant_subscripts(spec.body, spec.arguments):
+        written = Access(spec.body, spec.arguments, body.extent).written
+        own = list(zip(spec.arguments, loop.arguments, strict=True))
+        hoisted, may_hoist = hoist(emitter, own, subscripts, written)
+
+    def visit_with(arguments: list[Any] | None, index: Any, lane: Any) -> None:
+        for sink, term in zip(sinks, loop.run(index, arguments), strict=True):
+            sink.absorb(lane, term)
+
     def run(count: Any, index_at: Callable[[Any], Any], cold: bool) -> None:
+        if cold or hoisted is None:
+            run_with(None, count, index_at, cold)
+            return
+        with builder.if_else(may_hoist, likely=True) as (apart, overlapping):
+            with apart:
+                run_with(hoisted, count, index_at, False)
+            with overlapping, emitter.loop(word(0), count, hint=Hint.COLD) as k:
+                # The same lanes as below, for the same bits.
+                is_left_over = builder.icmp_signed(">=", builder.or_(k, word(_ROUND - 1)), count)
+                first = builder.select(is_left_over, word(_ROUND), word(0))
+                visit_with(None, index_at(k), builder.or_(first, builder.and_(k, word(_ROUND - 1))))
+
+    def run_with(
+        arguments: list[Any] | None, count: Any, index_at: Callable[[Any], Any], cold: bool
+    ) -> None:
         def visit(k: Any, lane: Any) -> None:
-            for sink, term in zip(sinks, loop.run(index_at(k)), strict=True):
-                sink.absorb(lane, term)
+            visit_with(arguments, index_at(k), lane)
 
         if cold or not has_lanes:
             with emitter.loop(word(0), count, hint=Hint.COLD if cold else None) as k:

@@ -60,13 +60,13 @@ class Loop:
         size = 0 if body.destination is None else body.destination.words
         self._destination = [next(words) for _ in range(size)]
         self.index_space = IndexSpace.read(emitter, body.extent, words)
-        self._arguments = [emitter.unpack(packed, words) for packed in body.spec.arguments]
+        self.arguments = [emitter.unpack(packed, words) for packed in body.spec.arguments]
 
-    def run(self, index: Any) -> list[Any]:
-        """Call the kernel, and give one term for each total."""
-        body = self._body
-        defaults = omitted(body.spec.body, 1 + len(self._arguments))
-        returned = self._emitter.call(body.compiled, index, *self._arguments, defaults=defaults)
+    def run(self, index: Any, arguments: list[Any] | None = None) -> list[Any]:
+        """Call the kernel, by default with its own arguments, and give one term for each total."""
+        body, arguments = self._body, arguments or self.arguments
+        defaults = omitted(body.spec.body, 1 + len(arguments))
+        returned = self._emitter.call(body.compiled, index, *arguments, defaults=defaults)
         if not body.totals:
             return []
         if body.is_tuple:
