@@ -13,6 +13,7 @@ import gc
 import inspect
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from itertools import count
@@ -28,6 +29,8 @@ from .._task.loops import in_trio_task, running_loop
 #: Noting who is alive takes long among thousands of coroutines. Then it is done only so often that
 #: it takes a hundredth of the time, and otherwise when the guard changes hands.
 _FEW_COROUTINES, _WORK_PER_CENSUS = 100, 100
+
+_GROUPS = ("TaskGroup", "_AsCompletedIterator")
 
 _calls = count(1)
 #: The number of the latest call that this coroutine, or its creator before creating it, has made.
@@ -65,10 +68,9 @@ class Guard(_native.GuardState):
             self._take_census()  # on trio, which has no turns to wait for the end of
             return True
         created_after = _created_after.setdefault(coroutine, _latest_call.get())
-        # Without a census yet, the coroutine was due to run before the holder's turn had ended.
-        is_old = self.awaits_census or ref(coroutine) in self._alive
-        is_old |= self.first_call_of_turn <= created_after
-        is_new = created_after >= self.latest_call or not is_old
+        is_new = created_after >= self.latest_call or (
+            self.first_call_of_turn > created_after and self._is_newcomer(coroutine)
+        )
         if self.thread == threading.get_ident() and not (is_new or self._is_owed_to(coroutine)):
             raise CommError(
                 f"two coroutines share {self._what}: one called at {self.place}, and another, "
@@ -79,13 +81,33 @@ class Guard(_native.GuardState):
         self._give_to(coroutine)
         return True
 
+    def _is_newcomer(self, coroutine: Any) -> bool:
+        """Whether it is younger than the latest call, and not the agent of a rival.
+
+        `wait_for` and `gather` make a new task for a call that is really their caller's.
+        """
+        # Without a census yet, the coroutine was due to run before the holder's turn had ended.
+        if self.awaits_census or ref(coroutine) in self._alive:
+            return False
+        elders = [each for each in _waiters_of(coroutine) if ref(each) in self._alive]
+        lenders = [lender() for lender, _ in self._lenders]
+        if not elders or elders[0] in lenders or self._is_owed_to(elders[0]):
+            return True
+        # The holder is last. Rivals have a waiter in common, and the one has made the holder.
+        common = next((each for each in elders if each in lenders), None)
+        return common is None or common in lenders[-2:]
+
     def _is_owed_to(self, coroutine: Any) -> bool:
+        ended = []
         for lender, has_held in reversed(self._lenders):
             if lender() is coroutine:
                 return True
-            if has_held and not _has_ended(lender()):
-                return False
-        return False
+            if _has_ended(lender()):
+                ended.append(lender())
+            elif has_held:
+                break
+        # It may have created the holder, and awaited it only after its call.
+        return any(each is value for value in _variables_of(coroutine) for each in ended if each)
 
     def _give_to(self, coroutine: Any) -> None:
         _created_after.setdefault(coroutine, _latest_call.get())
@@ -171,10 +193,29 @@ def _waiters_of(coroutine: Any) -> Iterator[Any]:
                         yield later
 
 
+def _variables_of(task: Any) -> Iterator[Any]:
+    """The values of an asyncio task's local variables, and the items of those that are lists."""
+    if not isinstance(task, asyncio.Task):
+        return
+    frames = []
+    awaited: Any = task.get_coro()
+    if task is asyncio.current_task():
+        frames = [frame for frame, _ in traceback.walk_stack(None)]
+    while inspect.iscoroutine(awaited) and awaited.cr_frame is not None:
+        frames.append(awaited.cr_frame)
+        awaited = awaited.cr_await
+    for frame in frames:
+        if frame.f_code.co_flags & inspect.CO_COROUTINE:
+            for value in frame.f_locals.values():
+                yield from value if type(value) in (list, tuple, set) else (value,)
+
+
 def _futures_in(callback: Any) -> list[Any]:
     cells = getattr(callback, "__closure__", None) or ()
     held = [getattr(callback, "__self__", None), *getattr(callback, "args", ())]
     held += gc.get_referents(*cells)
-    groups = [vars(each) for each in held if type(each).__name__ == "TaskGroup"]
+    groups = [vars(each) for each in held if type(each).__name__ in _GROUPS]
     held += (value for group in groups for value in group.values())
+    queues = [vars(each) for each in held if isinstance(each, asyncio.Queue)]  # as_completed's
+    held += (getter for queue in queues for getter in queue.get("_getters", ()))
     return [each for each in held if isinstance(each, asyncio.Future)]

@@ -152,14 +152,7 @@ class Ticket(_native.Request):
 
     def owner_ended(self) -> None:
         """The owner failed, was skipped or was withdrawn: leave no later ticket waiting for it."""
-        self.abandon(Ticket.discard_misfit)
-
-    def discard_misfit(self) -> None:
-        """Or its sender might wait for ever."""
-        source, _, _, size, _, body_tag = self.header
-        if self.failure[0] == RequestError.MISFIT and body_tag and not self.is_discarded:
-            self.is_discarded = True
-            receive_body(self.spec.comm, source, body_tag, np.empty(size, np.uint8), size)
+        self.abandon()
 
     def describe(self) -> str:
         if self.is_send or self.is_receive:
@@ -178,7 +171,7 @@ class Ticket(_native.Request):
         if code == RequestError.DISAGREEMENT:
             return _disagreement(self.disagreement)
         if code == RequestError.OUT_OF_MEMORY:
-            return MemoryError("no memory for a message's header")
+            return MemoryError("no memory to receive a message in")
         if code in (RequestError.UNMATCHED, RequestError.FINALISED):
             return (Unmatched if code == RequestError.UNMATCHED else CommError)(FINALISED)
         size, label = None, None

@@ -79,6 +79,7 @@ cdef extern from "runtime/runtime.h" nogil:
     void aa_notify_on_completion(aa_job *)
     void aa_expect_wait()
     bint aa_withdraw(aa_job *)
+    void aa_stop_following(aa_job *, aa_job *earlier)
     aa_job *aa_reap()
     bint aa_halt(int64_t timeout)
     bint aa_has_ended(aa_job *)

@@ -567,6 +567,16 @@ cdef resolve_badly(TaskState task, Failure failure, error):
             task.group.listener.ended_early(task)
         release_issued(task)
         release_arguments(task)
+    if task.has_job and task.flags & BEHIND_PEER:
+        stop_waiting_for_peers(task)
+
+
+cdef stop_waiting_for_peers(TaskState task):
+    """Like a held task, a withdrawn job drops an `after=` whose message may never come."""
+    cdef TaskState earlier
+    for earlier in as_tuple(task.predecessors)[task.ordered:]:
+        if earlier.has_job and earlier.flags & BEHIND_PEER:
+            aa_stop_following(&task.job, &earlier.job)
 
 
 cdef bint withdraw_job(TaskState task) noexcept:

@@ -11,7 +11,7 @@ cdef double NAP_SECONDS = 50e-6, CROWDED_EAGER_SECONDS = 0.0005
 #: just before the reply. So it is left out, up to a limit.
 cdef int64_t MOST_UNCOUNTED_NS = 175_000
 
-#: While a worker polls, Python only looks in this often.
+#: While a worker polls, or nothing is posted yet, Python only looks in this often.
 cdef double DRIVEN_INTERVAL = 0.004
 
 #: Functions that look for what is no request of the runtime's, such as a message to probe for. They
@@ -96,7 +96,7 @@ def poll_delay():
     if was_told_to_stop:
         return None
     if not pollers and (aa_is_driven() or not has_requests):
-        return DRIVEN_INTERVAL if has_requests else POLL_INTERVAL
+        return DRIVEN_INTERVAL
     cdef double left = eager_until - now_seconds()
     if aa_are_cores_busy():
         left -= EAGER_SECONDS - CROWDED_EAGER_SECONDS

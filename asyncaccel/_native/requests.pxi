@@ -287,7 +287,6 @@ cdef class Request:
     cdef dict entered_in
     cdef object callback, keep
     cdef bint is_held
-    cdef public bint is_discarded
 
     def __init__(self, RequestSpec spec not None, owner=None):
         self.request.reports = True
@@ -384,17 +383,14 @@ cdef class Request:
             to_yield.append(self)
         return is_cancelled
 
-    def abandon(self, callback):
-        """For a program's: its task has ended. `callback` gets it once it has ended too."""
+    def abandon(self):
+        """For a program's: its task has ended, and MPI may not have."""
         self.cancel()
         lock_mpi()
         self.request.is_abandoned = True
-        has_ended = self.request.state == AA_ENDED
-        if not has_ended:
-            self.callback, self.request.reports = callback, True
+        if self.request.state != AA_ENDED:
+            self.request.reports = True
         unlock_mpi()
-        if has_ended:
-            callback(self)
 
     @property
     def has_begun(self):

@@ -141,6 +141,23 @@ async def test_the_second_coroutine_on_a_comm_is_refused_whatever_the_timing(com
 
 
 @on_few
+async def test_coroutines_that_call_through_tasks_of_their_own_are_refused_too(comm, queue):
+    has_called = asyncio.Event()
+
+    async def first():
+        await asyncio.create_task(total(comm, 1))
+        has_called.set()
+
+    async def second():
+        await has_called.wait()
+        with pytest.raises(aa.CommError, match="two coroutines"):
+            await asyncio.create_task(total(comm, 100))
+
+    await asyncio.gather(first(), second())
+    assert await comm.allreduce(1) == comm.size
+
+
+@on_few
 async def test_a_coroutine_that_runs_beside_its_creator_is_refused(comm, queue):
     await comm.barrier()
     child = asyncio.create_task(total(comm, 1, 5))
@@ -176,7 +193,19 @@ async def test_a_comm_passes_to_later_coroutines_and_back(comm, queue):
         await inner()
         return await comm.allreduce(1)
 
+    async def as_completed():
+        for outcome in asyncio.as_completed([total(comm, 1)]):
+            await outcome
+
+    async def awaited_late():
+        child = asyncio.create_task(total(comm, 1))
+        await asyncio.sleep(0)
+        await child
+        return await comm.allreduce(1)
+
+    assert await asyncio.create_task(awaited_late()) == comm.size
     for inner in (
+        as_completed,
         lambda: asyncio.gather(total(comm, 1)),
         lambda: asyncio.wait_for(total(comm, 1), 60),
         lambda: asyncio.create_task(total(comm, 1)),

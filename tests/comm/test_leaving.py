@@ -1,6 +1,7 @@
 """Ranks that close a communicator or return, while others still use it."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from layouts import CHECKED, PLAIN, mpiexec, on_layouts
 
 import asyncaccel as aa
 from asyncaccel._comm import leaving
+from asyncaccel._comm.engines.base import Transfer
 
 with_peers = on_layouts(only=CHECKED[1:], backends=["cpu"])
 LONG = 100_000
@@ -149,3 +151,25 @@ async def test_running_out_of_communicators_says_so_and_breaks_nothing(comm, que
         await hoard()
     await aa.all_of(each.aclose() for each in copies)
     assert await comm.allreduce(1) == 2
+
+
+@on_layouts(only=["2x1"], backends=["cpu"])
+async def test_closing_keeps_the_message_of_a_receive_whose_turn_has_just_come(comm, queue):
+    own, post = await comm.dup(), Transfer._post
+
+    def post_late(transfer):
+        transfer.endpoint.local_ranks.departures.move_on()
+        post(transfer)
+
+    if comm.rank == 0:
+        await aa.all_of([own.send(np.ones(1), 1), own.send_object("kept", 1)])
+    await comm.barrier()
+    if comm.rank == 1:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Transfer, "_post", post_late)
+            gate = threading.Event()
+            own.recv(np.zeros(1), 0, after=queue.host_task(gate.wait))
+            second, _ = own.recv_object(0), own.aclose()
+            gate.set()
+            assert await second == "kept"
+    await own.aclose()

@@ -296,3 +296,46 @@ async def test_cancelling_a_queue_stops_a_replay_that_waits_for_its_peer(comm, q
     await comm.barrier()
     await comm.sendrecv(np.ones(1), 1 - comm.rank, later := np.zeros(1), 1 - comm.rank)
     assert (replay.cancelled(), x[0], later[0]) == (True, 0, 1)
+
+
+@in_a_job
+async def test_a_withdrawn_kernel_does_not_wait_for_a_message_of_no_queue(comm, queue):
+    x = np.zeros(1)
+    await queue.launch(add, 1, x, 0.0)
+    receive = comm.recv(x, 1 - comm.rank)
+    behind = queue.launch(add, 1, x, 1.0, after=receive)
+    assert behind.cancel()
+    await queue.drain()
+
+    async def give_up():
+        async with aa.Queue("cpu") as doomed:
+            doomed.launch(add, 1, x, 1.0, after=receive)
+            doomed.launch(add, 1, x, 1.0)
+            boom()
+
+    with pytest.raises(Boom):
+        await give_up()
+    await comm.barrier()
+    await comm.send(np.full(1, 7.0), 1 - comm.rank)
+    await receive
+    assert x[0] == 7
+
+
+@in_a_job
+async def test_long_messages_that_fit_on_neither_side_hold_up_neither_send(comm, queue):
+    peer, x = 1 - comm.rank, np.ones(100_000)
+    with pytest.raises(aa.CommError, match="800,000 bytes"):
+        await comm.sendrecv(x, peer, np.zeros(99_999), peer)
+    own = await comm.dup()
+    with queue.record() as swap:
+        own.send(x, peer, queue=queue)
+        own.recv(np.zeros(100_000, np.int64), peer, queue=queue)
+    with pytest.raises(aa.CommError, match="holds float64, not int64"):
+        await queue.replay(swap, 3)
+
+
+@in_a_job
+async def test_a_sum_of_singles_has_the_same_bits_while_its_kernel_compiles(comm, queue):
+    x, term = np.array([(-1) ** comm.rank * 1e8, 1], np.float32), aa.kernel(lambda i, x: x[i])
+    sums = [await queue.launch_reduce(term, 2, x, comm=comm) for _ in range(3)]
+    assert sums == [sums[0]] * 3

@@ -97,7 +97,8 @@ def _fold_rows(rule: Rule, rows: NDArray[Any]) -> Flat:
     while len(rows) > 1:
         paired = len(rows) // 2 * 2
         combined = rule.combine(rows[0:paired:2], rows[1:paired:2])
-        rows = np.concatenate((combined, rows[paired:]), dtype=rows.dtype)
+        odd = rows[paired:]
+        rows = np.concatenate((combined, odd), dtype=rows.dtype) if len(odd) else combined
     row: Flat = rows[0]
     return row
 
@@ -114,6 +115,9 @@ def fold_prefixes(
         and rank_map.is_in_order
         and rule.is_native(mpi_collectives, like.dtype)
     ):
+        if local_ranks.is_one_each:
+            yield from mpi_collectives.reduce("Iscan", like, results[0], rule.op)
+            return
         total = yield from compute(like.nbytes * (len(arrays) - 1), reduce, rule.combine, arrays)
         below = np.empty_like(like)
         yield from mpi_collectives.reduce("Iexscan", total, below, rule.op)

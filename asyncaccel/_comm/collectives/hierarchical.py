@@ -7,7 +7,6 @@ communicator. A rank that has its process to itself has nothing copied.
 from __future__ import annotations
 
 import pickle
-import struct
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -20,10 +19,6 @@ from ..._task import Steps
 from ..rank_map import RankMap
 from ..staging import BYTE, as_bytes, concatenate
 from .mpi_collectives import MpiCollectives
-
-#: An announcement of up to this size needs one broadcast only.
-_PACKET_BYTES = 512
-_LENGTH = struct.Struct("q")
 
 
 def cut(data: Array, sizes: Sequence[int]) -> list[Array]:
@@ -139,29 +134,3 @@ class HierarchicalCollectives:
         """A small value of built-in types from each local rank gives those of all ranks."""
         blocks = [np.frombuffer(pickle.dumps(note), BYTE) for note in notes]
         return [pickle.loads(each) for each in (yield from self.gather_uneven(blocks, None)) or ()]
-
-    def announce(self, data: Array | None, root: int) -> Steps[Array]:
-        """Give every process the host bytes that `root` has, whose number only it knows."""
-        if self.mpi_collectives is None:
-            return data
-        process = self.rank_map.process_of[root]
-        packet = np.zeros(_PACKET_BYTES, BYTE)
-        head = packet[_LENGTH.size :]
-        if data is not None:
-            _LENGTH.pack_into(packet.data, 0, data.size)
-            head[: data.size] = data[: head.size]
-        yield from self.mpi_collectives.bcast(packet, process)
-        (size,) = _LENGTH.unpack_from(packet.data)
-        if size <= head.size:
-            return head[:size]
-        data = np.empty(size, BYTE) if data is None else data
-        yield from self.mpi_collectives.bcast(data, process)
-        return data
-
-    def announce_note(self, note: Any, root: int) -> Steps[Any]:
-        """Likewise for a small value of built-in types and dtypes, which is not `None`."""
-        if self.mpi_collectives is None:
-            return note
-        data = None if note is None else np.frombuffer(pickle.dumps(note), BYTE)
-        data = yield from self.announce(data, root)
-        return pickle.loads(data) if note is None else note

@@ -7,6 +7,7 @@ makes the same MPI calls in the same order, whatever order the inputs became rea
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from ..._array import Array
 from ..._errors import CommError
-from ..._kernel import MAX
+from ..._kernel import MAX, SUM
 from ..._native import Communicator, RequestKind, RequestSpec
 from ..._task import Procedure, Steps, Task, step
 from ..._task.failure import own_copy
@@ -28,6 +29,7 @@ from ..ordering import Member
 from ..poller import poller
 from ..processes import THREADS_CHANNEL_TAG, Processes
 from ..rank_map import RankMap
+from ..staging import BYTE
 from ..ticket import Mismatch, PythonTicket, outcome_of
 from .hierarchical import HierarchicalCollectives
 from .mpi_collectives import MpiCollectives
@@ -35,6 +37,10 @@ from .mpi_collectives import MpiCollectives
 if TYPE_CHECKING:
     from ..endpoint import Endpoint
     from .base import Part
+
+#: An announcement's first packet: its length in bytes, and as many of them as fit.
+_PACKET = np.zeros(64, np.int64)
+_PACKET_FIELDS = [field(SUM, _PACKET.dtype, _PACKET.dtype, _PACKET.size)]
 
 
 class CollectiveTicket(PythonTicket):
@@ -142,6 +148,31 @@ class LocalRanks(HierarchicalCollectives):
         yield from self.agree(parts, [field(MAX, kinds.dtype, kinds.dtype, 1)], kinds, kinds[1:])
         for part in parts:
             part.data = part.data.astype(NUMBERS[kinds[1]], copy=False)
+
+    def announce(self, parts: list[Part], data: Array | None) -> Steps[Array]:
+        """Compare the ranks, and give every process the host bytes that only the root has."""
+        operation, mpi_collectives = parts[0].operation, self.mpi_collectives
+        process = self.rank_map.process_of[operation.root]
+        packet = _PACKET.copy()
+        head = packet[1:].view(BYTE)
+        if data is not None:
+            packet[0], head[: data.size] = data.size, data[: head.size]
+        if operation.is_compared:  # a sum with the others' zeros needs no messages of its own
+            yield from self.agree(parts, _PACKET_FIELDS, packet, packet)
+        elif mpi_collectives is not None:
+            yield from mpi_collectives.bcast(packet.view(BYTE), process)
+        if (size := int(packet[0])) <= head.size:
+            return head[:size]
+        data = np.empty(size, BYTE) if data is None else data
+        if mpi_collectives is not None:
+            yield from mpi_collectives.bcast(data, process)
+        return data
+
+    def announce_note(self, parts: list[Part], note: Any) -> Steps[Any]:
+        """Likewise for a small value of built-in types and dtypes, which is not `None`."""
+        data = None if note is None else np.frombuffer(pickle.dumps(note), BYTE)
+        data = yield from self.announce(parts, data)
+        return pickle.loads(data) if note is None else note
 
 
 class _Rendezvous(Procedure):

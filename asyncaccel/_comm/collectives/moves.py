@@ -44,6 +44,9 @@ class _FromRoot(NamedTuple):
 class _Rooted(ArrayCollective):
     """A collective in which only the root needs to know what the data is like."""
 
+    def agrees_by_itself(self, data: Any) -> bool:
+        return True
+
     def communicate(self, task: Task[Any], tickets: Any) -> Steps[Any]:
         data = None
         if self.endpoint.rank == self.root:
@@ -110,7 +113,7 @@ class Broadcast(_Rooted):
             data = source.data
             inline = data.tobytes() if data.nbytes <= _INLINE_BCAST_BYTES else None
             note = (data.shape, _portable(data.dtype), inline, *source.operation.origin())
-        shape, dtype, inline, *origin = yield from local_ranks.announce_note(note, self.root)
+        shape, dtype, inline, *origin = yield from local_ranks.announce_note(parts, note)
         dtype = np.dtype(dtype)
         if inline is not None:
             result = np.ndarray(shape, dtype, bytearray(inline))
@@ -155,7 +158,7 @@ class Scatter(_Rooted):
             counts = operation.counts or len(data) // local_ranks.rank_map.size
             note = (counts, data.shape[1:], _portable(data.dtype), *operation.origin())
             whole = as_bytes(data)
-        counts, row_shape, dtype, *origin = yield from local_ranks.announce_note(note, self.root)
+        counts, row_shape, dtype, *origin = yield from local_ranks.announce_note(parts, note)
         counts = [counts] * local_ranks.rank_map.size if isinstance(counts, int) else counts
         local_counts = [counts[part.rank] for part in parts]
         own = self.result_buffer(parts, (sum(local_counts), *row_shape), np.dtype(dtype))

@@ -38,10 +38,12 @@ class _ObjectCollective(Collective):
 
 
 class BroadcastObject(_ObjectCollective):
+    def agrees_by_itself(self, data: Any) -> bool:
+        return True
+
     def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
-        assert self.root is not None
         source = self.root_part(parts)
-        data = yield from local_ranks.announce(source.data[0] if source else None, self.root)
+        data = yield from local_ranks.announce(parts, source.data[0] if source else None)
         return [[data]] * len(parts)
 
 
@@ -54,13 +56,16 @@ class GatherObjects(_ObjectCollective):
 
 
 class ScatterObjects(_ObjectCollective):
+    def agrees_by_itself(self, data: Any) -> bool:
+        return True
+
     def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         assert self.root is not None
         source, note, whole = self.root_part(parts), None, None
         if source is not None:
             note = [data.size for data in source.data]
             whole = yield from staging.concatenate(source.data)
-        sizes = yield from local_ranks.announce_note(note, self.root)
+        sizes = yield from local_ranks.announce_note(parts, note)
         local_sizes = [sizes[part.rank] for part in parts]
         own = np.empty(sum(local_sizes), staging.BYTE)
         yield from local_ranks.scatter(whole, sizes, own, self.root)

@@ -159,7 +159,7 @@ class _CopyBytes(Procedure):
 class Transfer(PythonTicket):
     """One message of one run. Its engine gets it once it has begun and its turn has come."""
 
-    __slots__ = ("array", "is_with_engine", "message", "request")
+    __slots__ = ("_is_posted", "array", "is_with_engine", "message", "request")
 
     def __init__(self, message: Message, owner: Task[Any]) -> None:
         spec = RequestSpec(
@@ -175,7 +175,7 @@ class Transfer(PythonTicket):
         self.message = message
         self.array: Array = None
         #: From its turn until it is matched or withdrawn.
-        self.is_with_engine = False
+        self.is_with_engine = self._is_posted = False
         #: The engine's own.
         self.request: Ticket | None = None
         if not message.is_send:
@@ -188,6 +188,11 @@ class Transfer(PythonTicket):
     @property
     def is_receive(self) -> bool:
         return not self.message.is_send
+
+    @property
+    def is_unposted(self) -> bool:
+        """A worker may give it its turn some time before Python gets to post it."""
+        return not (self._is_posted or self.has_ended)
 
     @property
     def is_unmatched(self) -> bool:
@@ -204,7 +209,8 @@ class Transfer(PythonTicket):
         self.start(Transfer._post)
 
     def _post(self) -> None:
-        self.is_with_engine, engine = True, self.message.engine
+        self.is_with_engine = self._is_posted = True
+        engine = self.message.engine
         try:
             if self.endpoint.is_broken:
                 raise self.endpoint.member.broken_error()

@@ -124,7 +124,6 @@ class MpiEngine(Engine):
         source, _, tag, size, _, _ = request.header
         request.error, transfer.request, transfer.is_with_engine = transfer.error, None, False
         self._expected.pop(transfer, None)
-        request.discard_misfit()
         if transfer.ended:
             return
         if (error := request.exception()) is not None:

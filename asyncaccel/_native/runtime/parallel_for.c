@@ -19,6 +19,7 @@
 #define SLICE_NS 50000
 /* A reduction's chunk cannot be sliced, as its bits would depend on timing. So even one thread gets up to so many chunks. */
 #define LONE_REDUCTION_CHUNKS 64
+#define SHORTEST_LONE_CHUNK 8192
 
 /* Consecutive chunks. Each thread starts on its own partition, whose data may still be in its cache from the last launch,
  * and then takes chunks from the others. */
@@ -59,9 +60,9 @@ int64_t aa_chunk_size(const aa_work *work, int64_t count, int threads) {
         int64_t smallest = work->routine->merge ? divide_up(count, MAX_PARTIALS) : 1;
         return work->grain > smallest ? work->grain : smallest;
     }
-    if (count < 2 || (threads == 1 && (!work->routine->merge || count <= 2 * SHORT_REDUCTION_CHUNK))) return count ? count : 1;
+    if (count < 2 || (threads == 1 && (!work->routine->merge || count <= SHORTEST_LONE_CHUNK))) return count ? count : 1;
     int64_t size = divide_up(count, threads == 1 ? LONE_REDUCTION_CHUNKS : (int64_t)threads * CHUNKS_PER_THREAD);
-    if (threads == 1 && size < SHORT_REDUCTION_CHUNK) return SHORT_REDUCTION_CHUNK;
+    if (threads == 1 && size < SHORTEST_LONE_CHUNK) return SHORTEST_LONE_CHUNK;
     if (work->routine->merge && size > 4 * AA_CACHE_LINE && size < SHORT_REDUCTION_CHUNK) {
         int64_t per_thread = count / threads / SHORT_REDUCTION_CHUNK;
         size = divide_up(count, threads * (per_thread > 2 ? per_thread : 2));

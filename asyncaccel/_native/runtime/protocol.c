@@ -50,7 +50,7 @@ static void move_body(aa_request *request, int peer) {
     char *data = request->data + request->moved;
     aa_handle side = request->spec->comm->side;
     request->moved += piece, request->phase = BODY;
-    if (!piece) aa_end_request(request, 0);
+    if (!piece) aa_end_request(request, request->is_misfit ? AA_MISFIT : 0);
     else if (request->spec->kind == AA_SEND) send(request, data, piece, peer, request->received.body_tag, side);
     else aa_expect_flow(piece), receive(request, data, piece, peer, request->received.body_tag, side);
 }
@@ -107,6 +107,14 @@ static bool fits(const aa_request_spec *spec, const aa_header *header) {
     return spec->is_checked ? !memcmp(header->label, spec->header.label, AA_LABEL_BYTES) : header->bytes % spec->item_bytes == 0;
 }
 
+/* The body must be received even so, or its sender would wait for ever. */
+static void discard_body(aa_request *request, int source) {
+    char *room = realloc(request->packet, (size_t)request->received.bytes + AA_PACKET_BYTES);
+    if (!room) return aa_end_request(request, AA_OUT_OF_MEMORY);
+    request->data = request->packet = room, request->is_misfit = true;
+    move_body(request, source);
+}
+
 static void first_part_arrived(aa_request *request, const void *status) {
     const aa_request_spec *spec = request->spec;
     aa_header *header = &request->received;
@@ -119,8 +127,10 @@ static void first_part_arrived(aa_request *request, const void *status) {
         aa_mpi.get_count(status, aa_mpi.byte, &count);
         *header = (aa_header){.bytes = count, .source = source, .tag = field_of(status, aa_mpi.tag_offset)};
     }
-    if (spec->header_only || !fits(spec, header)) {
-        aa_end_request(request, spec->header_only ? 0 : AA_MISFIT);
+    if (spec->header_only) {
+        aa_end_request(request, 0);
+    } else if (!fits(spec, header)) {
+        header->body_tag ? discard_body(request, source) : aa_end_request(request, AA_MISFIT);
     } else if (header->body_tag) {
         move_body(request, source);
     } else {
@@ -149,8 +159,11 @@ static int load_envelope(aa_request *request) {
     memcpy(mine->keys, signature->keys, sizeof mine->keys);
     for (const aa_field *field = signature->fields; field < signature->fields + signature->field_count; field++) {
         mine->widest = field->from;
-        for (int k = 0; k < field->count; k++)
-            mine->cells[cells++] = aa_load(field->from, request->data + field->offset + k * aa_size_of(field->from));
+        for (int k = 0; k < field->count; k++, cells++) {
+            mine->cells[cells] = aa_load(field->from, request->data + field->offset + k * aa_size_of(field->from));
+            /* A kernel's total is wider than its result. Rounding it here gives the bits that Python's way does. */
+            if (field->to == AA_F4) mine->cells[cells].real = (float)mine->cells[cells].real;
+        }
     }
     return cells;
 }

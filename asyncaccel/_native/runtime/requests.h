@@ -164,7 +164,7 @@ struct aa_request {
     int32_t handle_count, phase, round;
     int64_t moved;
     char *packet;
-    bool is_cancelling, is_abandoned;
+    bool is_cancelling, is_abandoned, is_misfit;
 
     int32_t error, mpi_error;
     aa_header received;

@@ -153,6 +153,8 @@ void aa_notify_on_completion(aa_job *);
 /* Call before waiting for a job without aa_notify_on_completion, so that workers stop delaying their waits for devices. */
 void aa_expect_wait(void);
 bool aa_withdraw(aa_job *);
+/* If the job has been withdrawn, it need not wait for `earlier` any more. */
+void aa_stop_following(aa_job *, aa_job *earlier);
 /* Takes the ended jobs, linked through `right`, each after those it depended on. */
 aa_job *aa_reap(void);
 bool aa_has_ended_jobs(void);

@@ -408,6 +408,18 @@ bool aa_withdraw(aa_job *job) {
     return withdrawn;
 }
 
+void aa_stop_following(aa_job *job, aa_job *earlier) {
+    aa_lock(&lock);
+    bool notify = false;
+    if (job->unmet && is_skipped(job) && !aa_has_ended(earlier)) {
+        aa_edge **link = &earlier->followers;
+        while (*link && (*link)->job != job) link = &(*link)->next;
+        if (*link) *link = (*link)->next, notify = !--job->unmet && !begin(job) && end(job);
+    }
+    pthread_mutex_unlock(&lock);
+    if (notify) aa_notify();
+}
+
 bool aa_has_ended_jobs(void) { return first_ended != NULL; }
 
 bool aa_has_runnable_jobs(void) { return runnable > 0; }
