@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import math
+import weakref
 from contextlib import asynccontextmanager
 from fractions import Fraction
 from functools import reduce
@@ -463,3 +464,19 @@ def test_an_op_whose_result_does_not_fit_the_ints_is_refused(combine):
             await comm.allreduce(np.array([1]), op)
 
     aa.run(main, ranks_per_process=2)
+
+
+@on_layouts
+async def test_an_op_that_is_made_for_one_call_is_not_kept(comm, queue):
+    async def reduce_once(x, **options):
+        op = aa.Op(lambda a, b: a + b, 0)
+        total = await comm.allreduce(x, op, **options)
+        assert np.all((await queue.to_host(total) if options else total) == comm.size)
+        return weakref.ref(op.combine)
+
+    functions = [await reduce_once(x) for x in (1, np.ones(3))]
+    functions.append(await reduce_once(queue.full(3, 1.0), queue=queue))
+    await queue.drain()
+    await comm.barrier()
+    gc.collect()
+    assert [function() for function in functions] == [None] * 3

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import re
+import socket
 import sys
 import threading
 
@@ -57,9 +59,11 @@ def test_mistakes_raise_with_the_right_call():
 
 @on_layouts
 async def test_each_rank_gets_the_gpu_for_its_place_on_the_node(comm, queue):
-    assert comm.node_rank == comm.rank
+    hosts = await comm.allgather_object(socket.gethostname())
+    assert comm.node_rank == hosts[: comm.rank].count(hosts[comm.rank])
     gpus = aa.devices()[1:]
-    expected = gpus[comm.rank % len(gpus)] if queue.device.kind == "cuda" else aa.device("cpu")
+    is_cuda = queue.device.kind == "cuda"
+    expected = gpus[comm.node_rank % len(gpus)] if is_cuda else aa.device("cpu")
     assert comm.device is queue.device is expected
     assert await queue.host_task(aa.device) is expected
 
@@ -376,7 +380,7 @@ def test_a_killed_rank_ends_the_whole_job():
     action = "import os, signal; os.kill(os.getpid(), signal.SIGKILL)"
     job = mpiexec(2, "-c", FAILING_JOB.format(action=action, threads=2), timeout=30)
     assert job.returncode != 0
-    assert "signal 9" in job.stdout + job.stderr
+    assert re.search("(?i)(signal|exit code):? 9", job.stdout + job.stderr)
 
 
 @pytest.mark.mpi

@@ -2,12 +2,14 @@
 
 import math
 from fractions import Fraction
+from unittest import mock
 
 import numpy as np
 import pytest
 from layouts import on_layouts
 
 import asyncaccel as aa
+from asyncaccel._comm.halo.selection import Selection
 
 RECORD = np.dtype([("mass", "f8"), ("kind", "i4"), ("cell", "i4")])
 
@@ -138,6 +140,38 @@ async def test_accumulate_starts_with_the_owner_and_goes_on_in_rank_order(comm, 
         np.testing.assert_array_equal(result[mesh.n :], parts[comm.rank])
         copies = np.bincount(np.concatenate(mesh.ghosts_of), minlength=mesh.total) * (op is aa.SUM)
         np.testing.assert_array_equal(await queue.to_host(counts[: mesh.n]), 1 + copies[mesh.owned])
+
+
+@on_layouts(only=("1x4", "2x1"), backends=["cuda"])
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "u8", "f4", "f8", "c8", "c16"])
+async def test_a_device_accumulates_to_the_same_bits_as_the_host(comm, queue, dtype):
+    mesh = Mesh(comm, 7, scattered=True, most=40)
+    halo, rng = await mesh.halo, np.random.default_rng(comm.rank)
+    shape, kind = (mesh.n + len(mesh.ghosts), 2), np.dtype(dtype).kind
+    if kind in "iu":
+        start = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    else:
+        real, imaginary = rng.standard_normal((2, *shape)) * 10.0 ** rng.integers(-3, 3, shape)
+        start = (real + 1j * imaginary if kind == "c" else real).astype(dtype)
+    for op in (aa.SUM, aa.PROD) if kind == "c" else (aa.SUM, aa.PROD, aa.MIN, aa.MAX):
+        on_host, on_device = start.copy(), queue.to_device(start)
+        await halo.accumulate(on_host, op=op)
+        await halo.accumulate(on_device, op=op, queue=queue)
+        assert (await queue.to_host(on_device)).tobytes() == on_host.tobytes(), op
+
+
+@on_layouts(only=("2x1",), backends=["cuda"])
+async def test_a_device_accumulates_without_fetching_the_owned_rows(comm, queue):
+    """Rank 0 owns all rows and sends none, so whatever it gathers is for combining on the host."""
+    n, gather = 3 * (comm.rank == 0), Selection.gather
+    halo = await aa.Halo.from_ghosts(comm, n, [] if n else [2, 0, 2])
+    for op, is_fetched in ((aa.SUM, False), (aa.MAX, False), (aa.Op(larger_magnitude, 0.0), True)):
+        x = queue.full(3, comm.rank + 1.0)
+        with mock.patch.object(Selection, "gather", autospec=True, side_effect=gather) as spy:
+            await halo.accumulate(x, op=op, queue=queue)
+        if n:
+            assert spy.called == is_fetched
+            assert (await queue.to_host(x)).tolist() == ([3, 1, 5] if op is aa.SUM else [2, 1, 2])
 
 
 @on_layouts(only=("1x1", "1x4", "3x1"))

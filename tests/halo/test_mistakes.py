@@ -26,6 +26,8 @@ async def test_one_ranks_bad_plan_raises_on_every_rank_and_leaves_the_comm_whole
         (ghosts(owned_ids=on_last([0, 0], own)), "the id 0 is owned twice"),
         (ghosts(owned_ids=on_last([7], own)), "n_owned is 2, but owned_ids has 1"),
         (ghosts(on_last(-2, 2)), "n_owned is -2"),
+        (ghosts(on_last(2**70, 0)), f"own {2**70} rows, and their ids must fit in an int64"),
+        (ghosts(2**70), f"own {comm.size * 2**70} rows"),
         (ghosts(ids=on_last([[0]], [])), r"shape \(n,\), not \(1, 1\)"),
         (lists(comm, on_last({0: [1, 2]}, {}), {}), rf"send\[0\] on rank {last} has 2 rows"),
         (lists(comm, {}, on_last({0: [1]}, {})), rf"recv\[0\] on rank {last} has 1"),
