@@ -8,6 +8,9 @@ them on the next one that gets its context.
 A rank whose receive has waited for a while sends its peer a synchronous message that the peer takes
 only after leaving. So leaving costs nothing for each peer, and the answer comes after all the
 peer's own messages.
+
+A process stays until those rounds have ended, since over TCP a message to one that has exited hangs
+its sender. If they cannot end, all give up together, once each has had its grace.
 """
 
 from __future__ import annotations
@@ -54,6 +57,8 @@ class Departures:
         #: For each rank of another process that was asked: when it answered, if it has.
         self._answers: dict[int, float | None] = {}
         self._is_counting = self.is_freed = False
+        #: Every peer takes part in its end, at the latest when that peer's MPI ends.
+        self.is_shared = local_ranks.is_ours and local_ranks.processes is not None
         watcher.watch(self, local_ranks.is_ours)
 
     def leave(self, member: Member) -> None:
@@ -92,11 +97,19 @@ class Departures:
                     engine.drop_messages(rank)
             if processes is not None and self._is_silent(rank):
                 self._answer(processes.side, rank)
+            if watcher.is_late and not self._is_comparing(member):
+                self.absent.add(rank)
         if len(self.absent) == len(local_ranks.members) and not self._is_counting:
             if processes is not None:
                 self._count_messages(is_busy)
             elif not is_busy:
                 self._free()
+
+    def _is_comparing(self, member: Member) -> bool:
+        """Whether it is in a checked collective, which ends whatever the peers do."""
+        posted = (each for each in member.tickets() if not (each.is_unposted or each.ended))
+        is_checked = self._local_ranks.is_checked
+        return is_checked and any(each.spec.order is member.collectives for each in posted)
 
     def _is_silent(self, rank: int) -> bool:
         """Whether a rank of this process has posted its last send."""
@@ -112,20 +125,20 @@ class Departures:
 
     def _count_messages(self, is_busy: bool) -> None:
         native = self._local_ranks.native
-        counts = np.array([native.count_messages(0) + is_busy * _BUSY, 0])
+        counts = np.array([native.count_messages(0) + is_busy * _BUSY, not watcher.is_late])
 
         def counted(request: Ticket) -> None:
             self._is_counting = False
-            if not request.failure[0] and not counts[1]:
+            if not request.failure[0] and not counts.all():
                 self._free()
 
         terms = [(rank, LEFT, None) for rank in self._left]
-        signature = signature_of(tuple(terms), (field(SUM, _INT64, _INT64, 1),))
+        signature = signature_of(tuple(terms), (field(SUM, _INT64, _INT64, 2),))
         spec = RequestSpec(
             RequestKind.COLLECTIVE, native, signature=signature, is_checked=True, in_background=True
         )
         self._is_counting = True
-        Ticket(spec).start(counted, counts, counts[1:])
+        Ticket(spec).start(counted, counts, counts)
 
     def _free(self) -> None:
         self.is_freed = True
@@ -188,14 +201,20 @@ class _Watcher:
 
     def reset(self) -> None:
         self._open: WeakSet[Departures] = WeakSet()
+        #: The peers wait for these, even if the program has dropped them.
+        self._shared: set[Departures] = set()
         self._leaving: dict[Departures, None] = {}
         #: Wrapped communicators that the application has freed. MPI tells us at any time.
         self.freed: deque[Departures] = deque()
         self._next_look = 0.0
+        #: MPI is ending, and what was pending has had its grace.
+        self.is_late = False
 
     def watch(self, departures: Departures, is_ours: bool) -> None:
         if is_ours:
             self._open.add(departures)
+        if departures.is_shared:
+            self._shared.add(departures)
         progress_thread.checks[self] = None
 
     def see_off(self, departures: Departures) -> None:
@@ -204,6 +223,7 @@ class _Watcher:
 
     def forget(self, departures: Departures) -> None:
         self._open.discard(departures)
+        self._shared.discard(departures)
         self._leaving.pop(departures, None)
         progress_thread.may_sleep(departures)
 
@@ -225,12 +245,13 @@ class _Watcher:
         for departures in list(self._leaving):
             departures.move_on()
 
-    def wind_up(self, closes: bool) -> bool:
-        """As MPI ends: leave every communicator, and say whether all have been freed."""
+    def wind_up(self, closes: bool, is_late: bool) -> bool:
+        """As MPI ends: leave every communicator, and say whether there is no more to wait for."""
+        self.is_late = is_late
         for departures in list(self._open):
             departures.leave_all(closes)
         self.move_on()
-        return not self._leaving
+        return not (self._shared if is_late else self._leaving)
 
 
 watcher = _Watcher()

@@ -43,8 +43,9 @@ class Poller:
     def __init__(self) -> None:
         self._is_guarding = self.is_finalising = False
         self._probers: dict[Prober, None] = {}
-        #: Is called as MPI ends, until it has nothing left to do. It hears if Python is ending too.
-        self.wind_up: Callable[[bool], bool] = lambda is_exiting: True
+        #: Is called as MPI ends, until it has nothing left to do. It hears if Python is ending too,
+        #: and if the grace is over.
+        self.wind_up: Callable[[bool, bool], bool] = lambda is_exiting, is_late: True
 
     def forget_parent(self) -> None:
         self._probers, self._is_guarding = {}, False
@@ -114,14 +115,16 @@ class Poller:
     def _finish_pending_sends(self, is_exiting: bool) -> None:
         """Give unfinished sends and collectives a moment to end. Call it without the lock."""
         deadline = monotonic() + _GRACE_SECONDS
-        while monotonic() < deadline:
-            notifications = _native.notifications()
+        while True:
+            notifications, is_late = _native.notifications(), monotonic() > deadline
             progress()
             with graph.lock:
-                is_over = self.wind_up(is_exiting) and not _native.owes_peers()
+                is_over = self.wind_up(is_exiting, is_late) and (
+                    is_late or not _native.owes_peers()
+                )
             if is_over:
                 return
-            rest(notifications, _GRACE_SECONDS / 1000)
+            rest(notifications, _GRACE_SECONDS / (100 if is_late else 1000))
 
     def _leak_buffers(self) -> None:
         """MPI may use those of pending requests while it finalises."""

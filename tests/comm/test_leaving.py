@@ -173,3 +173,35 @@ async def test_closing_keeps_the_message_of_a_receive_whose_turn_has_just_come(c
             gate.set()
             assert await second == "kept"
     await own.aclose()
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("ending", ["", "MPI.Finalize()"])
+def test_a_job_ends_when_its_ranks_exit_far_apart_with_work_left(ending):
+    script = f"""
+import gc, numpy as np, asyncaccel as aa
+from mpi4py import MPI
+from asyncaccel._comm import leaving, poller
+
+poller._GRACE_SECONDS = 0.05
+world = aa.Comm()
+dropped, checked, unready, plain = (world.dup(check=k < 3).wait() for k in range(4))
+if world.rank == 0:
+    checked.barrier(), plain.allreduce(np.ones(1))
+    unready.barrier(after=unready.recv(np.zeros(1), 0))
+    wind_up = poller.poller.wind_up
+
+    def tell_when_late(closes, is_late):
+        if is_late and not leaving.watcher.is_late:
+            MPI.COMM_WORLD.Isend(b"", 1).Free()
+        return wind_up(closes, is_late)
+
+    poller.poller.wind_up = tell_when_late
+else:
+    MPI.COMM_WORLD.Recv(bytearray(), 0)
+    del dropped
+    gc.collect()
+{ending}
+"""
+    job = mpiexec(2, "-c", script)
+    assert job.returncode == 0, job.stderr
