@@ -1,6 +1,7 @@
 """An iteration of examples/cg.py on a Poisson problem, beside other conjugate gradients."""
 
 import ctypes
+import statistics
 import subprocess
 import sys
 import time
@@ -132,16 +133,21 @@ async def race_at(comm, settings, library, side):
         check(np.allclose(solver.x[: rows.n], expected), "our CG")
         return seconds
 
-    def peer(function, code):
+    async def peer(function, code):
         seconds, x = function(mpi, code, solver, b, edge)
         check(np.allclose(x, expected), function.__name__)
         return seconds
 
+    async def warm(solve, *args):
+        """A short solve would mostly show how cold the pause before it has left the core."""
+        repeats = settings.size(max(1, (48 // side) ** 2), 1)
+        return statistics.median([await solve(*args) for _ in range(repeats)])
+
     contenders = {
-        "ours": partial(ours, False),
-        "replayed": partial(ours, True),
-        BLOCKING: partial(peer, blocking_cg, product),
-        C: partial(peer, cg_in_c, library),
+        "ours": partial(warm, ours, False),
+        "replayed": partial(warm, ours, True),
+        BLOCKING: partial(warm, peer, blocking_cg, product),
+        C: partial(warm, peer, cg_in_c, library),
     }
     return await race(settings, contenders, ITERATIONS, mpi.Barrier)
 

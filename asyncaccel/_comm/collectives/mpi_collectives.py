@@ -116,9 +116,18 @@ class MpiCollectives:
             ranges = _packed(send_sizes), _packed(receive_sizes)
             yield from self._exchange(send, ranges[0], receive, ranges[1], bound)
 
+    def _without_own(self, ranges: Ranges) -> Ranges:
+        return ranges[0], [size * (process != self.here) for process, size in enumerate(ranges[1])]
+
     def _exchange(
         self, send: Array, sent: Ranges, receive: Array, received: Ranges, bound: float
     ) -> Steps[None]:
+        size = sent[1][self.here]
+        if size > staging.INLINE_BYTES:
+            # MPICH sends a process's own share through its channels, at a third of a copy's speed.
+            source, target = (ranges[0][self.here] for ranges in (sent, received))
+            yield from staging.copy(receive[target : target + size], send[source : source + size])
+            sent, received = self._without_own(sent), self._without_own(received)
         if bound <= library.MAX_COUNT:
             post = partial(self.comm.Ialltoallv, _ranges(send, sent), _ranges(receive, received))
             yield from completion(post, send, receive)

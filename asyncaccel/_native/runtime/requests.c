@@ -196,7 +196,8 @@ static void post(aa_request *request) {
         has_news |= !request->spec->in_background;
         aa_use_context(request->spec->context);
         aa_take_step(request, NULL);
-        test_while_it_moves(request);
+        /* A test may copy all of a long message. The sends that start with it go first, so that the peer copies meanwhile. */
+        if (request->spec->kind != AA_RECEIVE || request->spec->header.bytes < LONG_MESSAGE_BYTES) test_while_it_moves(request);
     }
 }
 
