@@ -480,3 +480,18 @@ async def test_an_op_that_is_made_for_one_call_is_not_kept(comm, queue):
     await comm.barrier()
     gc.collect()
     assert [function() for function in functions] == [None] * 3
+
+
+@on_layouts()
+async def test_long_uneven_shares_arrive_in_their_places(comm, queue):
+    def share(source, dest):
+        return np.arange(40_000 + 7 * source + dest) * 100.0 + 10 * source + dest
+
+    ranks, on = range(comm.size), {"queue": queue}
+    sent = [share(comm.rank, dest) for dest in ranks]
+    got = await comm.alltoallv(queue.to_device(np.concatenate(sent)), list(map(len, sent)), **on)
+    expected = np.concatenate([share(source, comm.rank) for source in ranks])
+    assert np.array_equal(await queue.to_host(got), expected)
+    got = await comm.allgatherv(queue.to_device(sent[0]), **on)
+    expected = np.concatenate([share(source, 0) for source in ranks])
+    assert np.array_equal(await queue.to_host(got), expected)
