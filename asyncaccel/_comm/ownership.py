@@ -93,9 +93,10 @@ class Guard(_native.GuardState):
         lenders = [lender() for lender, _ in self._lenders]
         if not elders or elders[0] in lenders or self._is_owed_to(elders[0]):
             return True
-        # The holder is last. Rivals have a waiter in common, and the one has made the holder.
-        common = next((each for each in elders if each in lenders), None)
-        return common is None or common in lenders[-2:]
+        # Both work for a waiter that they have in common, or else for the first lender. A rival
+        # shows as a coroutine between that one and the holder, which is last.
+        common = next((each for each in elders if each in lenders), lenders[0])
+        return common in lenders[-2:]
 
     def _is_owed_to(self, coroutine: Any) -> bool:
         ended = []

@@ -158,6 +158,27 @@ async def test_coroutines_that_call_through_tasks_of_their_own_are_refused_too(c
 
 
 @on_few
+async def test_such_coroutines_are_refused_even_if_nothing_waits_for_both(comm, queue):
+    has_called, has_tried = asyncio.Event(), asyncio.Event()
+
+    async def first():
+        await asyncio.create_task(total(comm, 1))
+        has_called.set()
+
+    async def second():
+        await has_called.wait()
+        try:
+            await asyncio.create_task(total(comm, 100))
+        finally:
+            has_tried.set()
+
+    rivals = [asyncio.create_task(each()) for each in (first, second)]
+    await has_tried.wait()
+    with pytest.raises(aa.CommError, match="two coroutines"):
+        await asyncio.gather(*rivals)
+
+
+@on_few
 async def test_a_coroutine_that_runs_beside_its_creator_is_refused(comm, queue):
     await comm.barrier()
     child = asyncio.create_task(total(comm, 1, 5))
