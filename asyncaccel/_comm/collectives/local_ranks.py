@@ -170,7 +170,8 @@ class LocalRanks(HierarchicalCollectives):
 
     def announce_note(self, parts: list[Part], note: Any) -> Steps[Any]:
         """Likewise for a small value of built-in types and dtypes, which is not `None`."""
-        data = None if note is None else np.frombuffer(pickle.dumps(note), BYTE)
+        is_sent = note is not None and self.processes is not None
+        data = np.frombuffer(pickle.dumps(note), BYTE) if is_sent else None
         data = yield from self.announce(parts, data)
         return pickle.loads(data) if note is None else note
 
