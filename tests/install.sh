@@ -14,7 +14,7 @@ git clone --quiet "$checkout" source
 builder/bin/pip install --quiet build
 builder/bin/python -m build --sdist --outdir dist source >build.log
 awk '/^```python/ {inside = 1; next} inside && /^```/ {exit} inside' source/README.md >first.py
-cp source/tests/cuda/test_toolkit.py .
+cp source/tests/cuda/test_toolkit.py source/tests/assembler.py .
 
 check() {
     env/bin/pip uninstall --quiet --yes asyncaccel 2>/dev/null

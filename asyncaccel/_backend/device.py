@@ -13,7 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 from .._array import Array, ArrayRef
 from .._kernel import Kernel, Op
 from .._kernel.extents import Irregular
-from .._native import Binder, LaunchConfig, Template, Work, checked_dtype
+from .._kernel.source import survey
+from .._native import Binder, Captures, LaunchConfig, Template, Work, checked_dtype
 from .._task import Executor, Operation, Task
 from .checks import Shape, checked_shape
 from .device_graph import DeviceGraph, GraphNode
@@ -150,8 +151,14 @@ class Backend(Binder, ABC):
         """An array that is elsewhere or may be misaligned, as a kernel gets it; or raise."""
         return array
 
+    survey = staticmethod(survey)
+
+    def with_host_copies(self, captures: Captures, values: list[Any]) -> list[Any]:
+        """A kernel's captured values, with a `HostCopy` for each array that it cannot reach."""
+        return values
+
     @abstractmethod
-    def lower_launch(self, config: LaunchConfig) -> Template:
+    def lower_launch(self, config: LaunchConfig) -> Template | Operation:
         """Mistakes that show now are raised now. A compile's failure is each task's own."""
 
     @abstractmethod

@@ -28,8 +28,8 @@ class DeviceGraph(ABC):
         """Take back the passes that have not begun, if possible, and say whether there were any."""
         return False
 
-    def culprit(self, launch: Work) -> tuple[int, int] | None:
-        """After a failure, if known: the node's position, and how many passes did not begin."""
+    def culprit(self, launch: Work) -> tuple[int, int | None] | None:
+        """After a failure, as far as known: the node's position, and the passes after its own."""
         return None
 
 

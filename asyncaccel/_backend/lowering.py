@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from math import prod
@@ -11,20 +12,20 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from .._array import ArrayRef
+from .._errors import CompileError
 from .._kernel import Kernel
 from .._kernel.access import Access
 from .._kernel.cuda_abi import MAX_BLOCK
 from .._kernel.extents import LIMIT, Irregular
-from .._kernel.ops import StandardOp
-from .._kernel.signature import READ_ONLY, Array, parse, unsupported_dtype
-from .._kernel.spec import KernelSpec, Ops, ReductionLayout, listed
-from .._native import LaunchConfig, Template
+from .._kernel.ops import Ops, listed
+from .._kernel.signature import READ_ONLY, Array, unsupported_dtype
+from .._kernel.spec import KernelSpec, ReductionLayout
+from .._native import Captures, LaunchConfig, Template
 from .._task import BackgroundInit
 from .checks import checked_int
 
 #: The word of a reduction without `out` that gets the address of its totals.
 TOTALS_WORD = 1
-_MAX_CUSTOM_OPS = 32
 
 
 class Code(Protocol):
@@ -32,6 +33,8 @@ class Code(Protocol):
 
 
 C = TypeVar("C", bound=Code)
+#: Captured numbers, by their slots.
+_Numbers = dict[int, Any]
 
 
 class Placed(NamedTuple):
@@ -50,17 +53,113 @@ class Totals(NamedTuple):
     decode: Callable[[Any], object]
 
 
-class _Variant(BackgroundInit[C]):
-    """A kernel's code for one backend and one set of argument types."""
+class _Variant(Generic[C]):
+    """A source's code for one backend and one set of argument types.
 
-    def __init__(
-        self,
-        load: Callable[[KernelSpec, tuple[Any, ...]], C],
-        spec: KernelSpec,
-        hidden_params: tuple[Any, ...],
+    Captured numbers that have changed are passed with each launch. But one of them may be needed as
+    a constant, say for the shape of a `local_array`, and only compiling shows that. So launches
+    `join` while the compiler runs. If it comes to that, each gets code for its own values, and the
+    kernel is frozen with those as constants from then on.
+    """
+
+    def __init__(self, load: Callable[[KernelSpec], C], config: LaunchConfig) -> None:
+        self._spec = spec = spec_of(config)
+        self.access = Access(spec)
+        #: The code that serves every launch, once there is such.
+        self.code: C | None = None
+        self._lock = threading.Lock()
+        self._joined: list[_Numbers] | None = [_numbers_in(config)]
+        self._with_constants: dict[str, C | CompileError] = {}
+        self._needed: list[int] = []
+        found_needed = partial(_freeze_again, config.kernel.needed_as_constants, config.captures)
+        self.compiling = BackgroundInit(partial(self._compile, load, found_needed))
+
+    def join(self, numbers: _Numbers) -> bool:
+        """Say whether it will have code for a launch with these captured numbers."""
+        with self._lock:
+            if self._joined is not None and numbers:
+                self._joined.append(numbers)
+            return self._joined is not None or self.code is not None
+
+    def code_for(self, numbers: _Numbers) -> C:
+        self.compiling.get()
+        code = self.code or self._with_constants[repr(self._constants_among(numbers))]
+        if isinstance(code, CompileError):
+            raise CompileError(*code.args) from code.__cause__
+        return code
+
+    def _compile(
+        self, load: Callable[[KernelSpec], C], found_needed: Callable[[list[int]], None]
+    ) -> bool:
+        try:
+            self.code = load(self._spec)
+        except CompileError:
+            if not self._spec.source.number_slots:
+                raise
+            self._compile_with_constants(load, found_needed)
+        finally:
+            with self._lock:
+                self._joined = None
+        return True
+
+    def _compile_with_constants(
+        self, load: Callable[[KernelSpec], C], found_needed: Callable[[list[int]], None]
     ) -> None:
-        self.access = Access(spec.body, spec.arguments, parse(hidden_params)[-1])
-        super().__init__(partial(load, spec, hidden_params))
+        def attempt(constants: _Numbers) -> C | CompileError:
+            try:
+                return load(self._spec.with_constants(constants))
+            except CompileError as error:
+                return error
+
+        assert self._joined is not None
+        needed = self._joined[0]
+        load(self._spec.with_constants(needed))  # If this fails too, the fault lies elsewhere.
+        for slot in list(needed):
+            others = {other: value for other, value in needed.items() if other != slot}
+            if others and not isinstance(attempt(others), CompileError):
+                needed = others
+        self._needed = list(needed)
+        found_needed(self._needed)
+        while True:
+            with self._lock:
+                if not self._joined:
+                    self._joined = None
+                    return
+                constants = self._constants_among(self._joined.pop())
+            if repr(constants) not in self._with_constants:
+                self._with_constants[repr(constants)] = attempt(constants)
+
+    def _constants_among(self, numbers: _Numbers) -> _Numbers:
+        return {slot: numbers[slot] for slot in self._needed}
+
+
+def _numbers_in(config: LaunchConfig) -> _Numbers:
+    return {slot: config.captured[slot] for slot in config.captures.source.number_slots}
+
+
+def _freeze_again(needed_as_constants: set[Hashable], captures: Captures, slots: list[int]) -> None:
+    needed_as_constants.update(captures.source.places[slot] for slot in slots)
+    captures.is_outdated = True
+
+
+def spec_of(config: LaunchConfig) -> KernelSpec:
+    types = config.hidden_params, config.signature, config.captured_signature
+    return KernelSpec(config.captures.source, *types)
+
+
+def checked_options(config: LaunchConfig) -> tuple[int | None, int | None]:
+    """Check all of a launch but its arguments, and give its block and its grain."""
+    checked_kernel(config.kernel)
+    if config.shared_bytes:
+        raise TypeError(
+            f"shared_bytes={config.shared_bytes} is only for native CUDA kernels; "
+            "an @aa.kernel takes its scratch memory from aa.local_array"
+        )
+    block = None if config.block is None else _checked_block(config.block)
+    grain = None if config.grain is None else min(_positive(config.grain, "grain"), LIMIT)
+    if config.ops is not None and config.out is not None:
+        check_reduction_out(config.out, config.ops)
+    return block, grain
 
 
 class KernelLowering(Generic[C]):
@@ -73,31 +172,20 @@ class KernelLowering(Generic[C]):
         self,
         config: LaunchConfig,
         backend: Hashable,
-        load: Callable[[KernelSpec, tuple[Any, ...]], C],
+        load: Callable[[KernelSpec], C],
         place: Callable[[Irregular], Placed],
     ) -> None:
-        kernel, out = checked_kernel(config.kernel), config.out
-        if config.shared_bytes:
-            raise TypeError(
-                f"shared_bytes={config.shared_bytes} is only for native CUDA kernels; "
-                "an @aa.kernel takes its scratch memory from aa.local_array"
-            )
-        self.block = None if config.block is None else _checked_block(config.block)
-        self.grain = None if config.grain is None else min(_positive(config.grain, "grain"), LIMIT)
-        self.label, self.count, self.is_partial = kernel.name, config.count, config.is_partial
+        self.block, self.grain = checked_options(config)
+        self.label, self.count = config.kernel.name, config.count
         self.extent_word, self.word_count = config.extent_word, config.word_count
-        self.out_size = None if out is None else out.size
-        if config.ops is not None:
-            listed(config.ops)
-            if out is not None:
-                check_reduction_out(out, config.ops)
+        self.is_partial, self.out_size = config.is_partial, config.out and config.out.size
+        self._numbers, self._uploads = _numbers_in(config), config.uploads
 
-        key = (backend, config.hidden_params, config.signature, config.ops)
-        variant = kernel.variants.get(key)
-        if variant is None or variant.error is not None:  # The user may have mended a global.
-            spec = KernelSpec(kernel.py_func, config.signature, config.ops)
-            _forget_old_ops(kernel)
-            variant = kernel.variants[key] = _Variant(load, spec, config.hidden_params)
+        variants = config.captures.source.variants
+        key = (backend, config.hidden_params, config.signature, config.captured_signature)
+        variant = variants.get(key)
+        if variant is None or not variant.join(self._numbers):  # A failure may have been mended.
+            variant = variants[key] = _Variant(load, config)
         self._variant: _Variant[C] = variant
 
         self._plan: BackgroundInit[Placed] | None = None
@@ -110,8 +198,15 @@ class KernelLowering(Generic[C]):
 
     def template(self, build: Callable[[KernelLowering[C]], Template]) -> Template:
         """What `build` gives; or, while it would have to wait, a template that stands in for it."""
-        needs: list[BackgroundInit[Any]] = [need for need in (self._variant, self._plan) if need]
-        return template_after(needs, partial(build, self), self.label, self.written)
+        needs = [self._variant.compiling, *self._uploads, *filter(None, [self._plan])]
+        return template_after(
+            needs, partial(build, self), self.label, self.written, is_reusable=self.is_reusable
+        )
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether its code is sure to serve other values of the captured numbers."""
+        return not self._numbers or self._variant.code is not None
 
     def written(self) -> tuple[bool, ...]:
         return (True,) * (self.out_size is not None) + self._variant.access.written
@@ -119,7 +214,9 @@ class KernelLowering(Generic[C]):
     # The rest is for `build`.
 
     def code(self) -> C:
-        code = self._variant.get()
+        for upload in self._uploads:
+            upload.get()
+        code = self._variant.code_for(self._numbers)
         if code.reduction is not None and self.out_size is not None:
             code.reduction.check_out_size(self.out_size)
         return code
@@ -138,20 +235,6 @@ class KernelLowering(Generic[C]):
             dtype = reduction.dtypes[0]
             return Totals(reduction.record.itemsize // dtype.itemsize, dtype, itemgetter(0))
         return Totals(1, reduction.record, reduction.values)
-
-
-def _forget_old_ops(kernel: Kernel) -> None:
-    """An `Op` of a closure may never come again, and its code must not pile up."""
-    custom = [key for key in list(kernel.variants) if _has_custom_op(key)]
-    if len(custom) >= _MAX_CUSTOM_OPS:
-        for key in custom:
-            kernel.variants.pop(key, None)
-        kernel.templates.clear()
-
-
-def _has_custom_op(key: Any) -> bool:
-    ops = key[-1]
-    return ops is not None and not all(isinstance(op, StandardOp) for op in listed(ops))
 
 
 def template_after(

@@ -11,7 +11,7 @@ from typing import Any
 from .._array import arrays_in
 from .._errors import CompileError
 from .._kernel import SUM, Kernel
-from .._kernel.spec import Ops
+from .._kernel.ops import Ops
 from .._task import Operation, Procedure, Steps, Task
 
 

@@ -15,11 +15,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from .._native import Slot
 from . import access_values as values
 from .access_calls import effect_of
 from .access_values import NOTHING, NUMBER, SLICE, UNKNOWN, ArrayView, Items, Known, Value, just
 from .frozen import FrozenFunction
 from .signature import READ_ONLY, Array, Packed, Tuple
+from .spec import KernelSpec
 
 #: Far more than any kernel needs, and a fraction of the time that compiling it takes.
 _MAX_STEPS = 100_000
@@ -46,17 +48,20 @@ _OPAQUE = {
 class Access:
     """Which arrays one variant of a kernel may write. Worked out when first asked for."""
 
-    def __init__(self, body: FrozenFunction, arguments: Sequence[Packed], extent: Packed) -> None:
-        self._body, self._arguments, self._extent = body, arguments, extent
+    def __init__(self, spec: KernelSpec) -> None:
+        self._spec = spec
 
     @cached_property
     def written(self) -> tuple[bool, ...]:
-        """One flag for each array among the arguments, in tuples too, in order."""
+        """One flag for each array among the arguments, in tuples too, and then the captured."""
         arrays: list[Array] = []
-        args = [_described(argument, arrays) for argument in self._arguments]
-        analysis = _Analysis()
+        spec = self._spec
+        args = [_described(argument, arrays) for argument in spec.arguments]
+        analysis = _Analysis([_described(value, arrays) for value in spec.captured])
         try:
-            analysis.call(self._body, [_index(self._extent), *args], ())
+            analysis.call(spec.source.body, [_index(spec.extent), *args], ())
+            for combine in spec.source.combines.values():
+                analysis.call(combine, [NUMBER, NUMBER], ())
         except (_Unsure, LookupError, ValueError):  # a newer Python may use the stack otherwise
             analysis.written.update(range(len(arrays)))
         return tuple(
@@ -87,7 +92,9 @@ class _Unsure(Exception):
 
 
 class _Analysis:
-    def __init__(self) -> None:
+    def __init__(self, slots: list[Value]) -> None:
+        self._slots = slots
+        self.captured_arrays = frozenset(values.arrays_reached(values.union(slots)))
         self.written: set[int] = set()
         self.steps = itertools.count()
         self._depth = 0
@@ -96,10 +103,21 @@ class _Analysis:
     def write(self, value: Value) -> None:
         self.written.update(values.arrays_reached(value))
 
+    def with_slots(self, value: Value) -> Value:
+        """Put what is in each slot in its place."""
+
+        def filled(each: Any) -> Value:
+            if isinstance(each, Items):
+                return just(Items(tuple(map(self.with_slots, each.items)), each.fields))
+            is_slot = isinstance(each, Known) and isinstance(each.value, Slot)
+            return self._slots[each.value.number] if is_slot else just(each)
+
+        return values.union(map(filled, value))
+
     def call(self, function: FrozenFunction, args: Sequence[Value], names: Sequence[str]) -> Value:
         code = function.code
         parameters = code.co_varnames[: code.co_argcount]
-        defaults = map(values.constant, reversed(function.defaults or ()))
+        defaults = (self.with_slots(values.constant(v)) for v in reversed(function.defaults or ()))
         variables = dict(zip(reversed(parameters), defaults, strict=False))
         positional = len(args) - len(names)
         if positional > len(parameters) or not set(names) <= set(parameters):
@@ -229,7 +247,7 @@ class _Frame:
             case "SWAP":
                 self.stack[-1], self.stack[-count] = self.stack[-count], self.stack[-1]
             case "LOAD_ATTR" | "LOAD_METHOD":
-                yield values.attribute(self.stack.pop(), step.argval)
+                yield self.analysis.with_slots(values.attribute(self.stack.pop(), step.argval))
                 yield from [NOTHING] * effect
             case "BUILD_TUPLE":
                 yield just(Items(tuple(self.pop(count))))
@@ -256,13 +274,17 @@ class _Frame:
                 self.pop(_HARMLESS[name] - effect)
                 yield from [NUMBER] * _HARMLESS[name]
             case _ if name in _OPAQUE:
+                if name == "MAKE_FUNCTION":  # an inner function can name what the kernel captures
+                    self.analysis.written |= self.analysis.captured_arrays
                 self.analysis.write(values.union(self.pop(_OPAQUE[name] - effect)))
                 yield from [UNKNOWN] * _OPAQUE[name]
             case _:
                 raise _Unsure
 
     def outer(self, name: str, namespace: dict[str, Any]) -> Value:
-        return values.constant(namespace[name]) if name in namespace else UNKNOWN
+        if name not in namespace:
+            return UNKNOWN
+        return self.analysis.with_slots(values.constant(namespace[name]))
 
     def operate(self, symbol: str, left: Value, right: Value) -> Value:
         if symbol == "[]":

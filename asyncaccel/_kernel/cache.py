@@ -11,8 +11,9 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
-import json
 import os
+import pickle
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -23,24 +24,29 @@ from .spec import KernelSpec
 
 _TOOLS = ("numba", "llvmlite", "numpy", "nvidia_nvvm", "nvidia_cuda_nvcc")
 _CHECKSUM_BYTES = 32
+#: Past this size the entries that were used longest ago are deleted, down to three quarters of it.
+MAX_BYTES = 256 << 20
+#: An entry or a draft of one. The folder may be the user's own, with other files in it.
+_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")
 
 _building = threading.Lock()  # Costs nothing: Numba compiles one function at a time anyway.
 
 
 class Artefact(NamedTuple):
-    """Object code or PTX, with the facts (in JSON types) that its loader needs."""
+    """Object code or PTX, with the facts that its loader needs."""
 
     code: bytes
-    facts: dict[str, Any]
-    portable: bool = True  # False if the code holds addresses of this process.
+    facts: Any
+    portable: bool = True  # False if it holds addresses, or code that its key does not cover.
 
 
 def key_for(spec: KernelSpec, *context: object) -> str | None:
     """The name of `spec` when compiled in `context`, or None if it must not be cached."""
-    if spec.digest is None:
+    if spec.source.digest is None:
         return None
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    parts = (spec.digest, context, settings, _toolchain())
+    types = (spec.leading, spec.arguments, spec.captured, spec.constants)
+    parts = (spec.source.digest, types, context, settings, _toolchain())
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -72,20 +78,36 @@ def _read(path: Path) -> Artefact | None:
     checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
     if hashlib.sha256(payload).digest() != checksum:
         return None
-    facts, _, code = payload.partition(b"\n")
-    return Artefact(code, json.loads(facts))
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return Artefact(*pickle.loads(payload))
 
 
 def _write(path: Path, artefact: Artefact) -> None:
-    payload = json.dumps(artefact.facts).encode() + b"\n" + artefact.code
+    payload = pickle.dumps((artefact.code, artefact.facts))
     draft = path.with_suffix(f".{os.urandom(8).hex()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft.write_bytes(hashlib.sha256(payload).digest() + payload)
         draft.replace(path)
+        _evict(path.parent)
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _evict(folder: Path) -> None:
+    entries = []
+    for name in filter(_OURS.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(FileNotFoundError):  # Another process is evicting too.
+            status = os.stat(folder / name)
+            entries.append((status.st_mtime_ns, max(status.st_size, 512 * status.st_blocks), name))
+    total = sum(size for _, size, _ in entries)
+    if total > MAX_BYTES:
+        for _, size, name in sorted(entries):
+            if total > MAX_BYTES * 3 // 4:
+                (folder / name).unlink(missing_ok=True)
+                total -= size
 
 
 @functools.cache
@@ -95,7 +117,8 @@ def _toolchain() -> str:
     Versions are read from folder names: importing Numba to ask would cost more than a hit saves.
     """
     digest = hashlib.sha256(sys.version.encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    here = Path(__file__).parent
+    for source in (here.parent / "__init__.py", *sorted(here.rglob("*.py"))):  # with its version
         digest.update(source.read_bytes())
     for package in ("numba", "numba_cuda", "llvmlite", "numpy"):
         found = importlib.util.find_spec(package)

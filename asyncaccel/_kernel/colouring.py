@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from .. import _native
 from .cpu import CpuCode
 from .extents import index_dtype
+from .frozen import Snapshot
 from .language import Kernel, function, kernel
+from .source import Source
 from .spec import KernelSpec
 
 Integers: TypeAlias = NDArray[Any]
@@ -24,6 +26,8 @@ _SMALLEST_BLOCK = 128
 _MOST_PARTS = 128
 _BLOCK_COLOURS = 62  # One bit each, in an int64 for each cell.
 _FACE_COLOURS = 16  # Each costs a launch.
+
+_compiled: dict[tuple[Kernel, tuple[Any, ...]], CpuCode] = {}
 
 
 def plan_faces(
@@ -140,12 +144,13 @@ def _sort(keys: Integers, key_count: int) -> tuple[Integers, Integers]:
 
 
 def _run(step: Kernel, count: int, *args: Any) -> None:
-    """Run a kernel on this thread, so that its indices come in order."""
-    hidden_params, extent_words = _native.pack(((0, count),))
+    """Run a step's indices in order, on this thread."""
+    extent, extent_words = _native.pack(((0, count),))
     signature, words = _native.pack(args)
-    if signature not in step.variants:
-        step.variants[signature] = CpuCode(KernelSpec(step.py_func, signature), hidden_params)
-    step.variants[signature].run_here(extent_words + words, count)
+    if (step, signature) not in _compiled:
+        spec = KernelSpec(Source(step.py_func, Snapshot(), boundscheck=False), extent, signature)
+        _compiled[step, signature] = CpuCode(spec)
+    _compiled[step, signature].run_here(extent_words + words, count)
 
 
 @kernel

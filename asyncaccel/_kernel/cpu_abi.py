@@ -1,11 +1,26 @@
-"""What the CPU compiler and the loader agree on: the target, the symbols and the error word."""
+"""What the CPU compiler and the loader agree on: the target, the symbols and the facts."""
 
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
-NO_DETAILS = -1  # The error word of a failure that carries no exception.
+from .failures import FailureTables
+
+#: The error word for a failure that found no memory for its record, as in runtime.h.
+NO_MEMORY = -(2**63) + 1
+
+
+class Facts(NamedTuple):
+    """What the loader must know of an object file."""
+
+    #: Those that it uses but does not define.
+    symbols: list[str]
+    #: The variables that need an environment of Numba's, and the pickled constants of each.
+    environments: dict[str, bytes]
+    #: For a reduction: the dtypes that the kernel returns, and whether as a tuple.
+    returns: tuple[list[str], bool] | None
+    failures: FailureTables
 
 
 def foreign_symbols(symbols: list[str]) -> list[str]:

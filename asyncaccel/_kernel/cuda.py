@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import cache
-from .cuda_abi import OUT_OF_BOUNDS
-from .signature import parse
+from .cuda_abi import Entries
+from .failures import Record, unpickled
+from .frozen import Snapshot
+from .source import Source
 from .spec import KernelSpec, ReductionLayout
 
 
-class Ptx(NamedTuple):
-    code: bytes
-    entry: str
-    reduction: ReductionLayout | None = None
+class CudaCode:
+    """The PTX of an `@aa.kernel`. Building this may compile, which is slow.
 
+    `libdevice` gives the bitcode of NVIDIA's mathematical functions, if the kernel needs any.
+    """
 
-def kernel_ptx(
-    spec: KernelSpec, hidden_params: tuple[Any, ...], capability: tuple[int, int]
-) -> Ptx:
-    """The PTX of an `@aa.kernel`; `hidden_params` is as for `CpuCode`. May compile."""
-    packed = parse(hidden_params)
+    def __init__(
+        self, spec: KernelSpec, capability: tuple[int, int], libdevice: Callable[[], bytes]
+    ) -> None:
+        def build() -> cache.Artefact:
+            from .codegen.cuda import compile_loop
 
-    def build() -> cache.Artefact:
-        from .codegen.cuda import compile_loop
+            return compile_loop(spec, capability, libdevice)
 
-        return compile_loop(spec, packed, capability)
+        self._classes = spec.source.exceptions
+        self.entries: Entries
+        self.ptx, self.entries, _ = cache.fetch(cache.key_for(spec, capability), build)
+        self.reduction = self.entries.returns and ReductionLayout.of(spec, *self.entries.returns)
 
-    code, facts, _ = cache.fetch(cache.key_for(spec, packed, capability), build)
-    reduction = None if spec.ops is None else ReductionLayout.of(spec, *facts["returns"])
-    return Ptx(code, facts["entry"], reduction)
+    def exception(self, record: Record) -> BaseException:
+        known = self.entries.descriptions
+        return self.entries.failures.exception(record, self._classes, lambda k: unpickled(known[k]))
 
 
 def native_ptx(
@@ -38,23 +43,14 @@ def native_ptx(
     signature: tuple[Any, ...],
     capability: tuple[int, int],
     launch_bounds: int | tuple[int, ...] | None = None,
-) -> Ptx:
-    """The PTX of a `numba.cuda.jit` kernel, which finds its own index. May compile."""
-    spec = KernelSpec(py_func, signature, indexed=False)
+) -> tuple[bytes, str]:
+    """The PTX of a `numba.cuda.jit` kernel, which finds its own index, and its entry's name."""
+    spec = KernelSpec(Source(py_func, Snapshot()), None, signature)
 
     def build() -> cache.Artefact:
-        from .codegen.cuda import compile_native
+        from .codegen.numba_cuda import compile_native
 
         return compile_native(spec, capability, launch_bounds)
 
-    code, facts, _ = cache.fetch(cache.key_for(spec, capability, launch_bounds), build)
-    return Ptx(code, facts["entry"])
-
-
-def exception_for(status: int, kernel_name: str) -> Exception:
-    """The exception for a status word that a checked kernel has set."""
-    if status == OUT_OF_BOUNDS:
-        return IndexError(f"index is out of bounds in kernel {kernel_name!r}")
-    return RuntimeError(
-        f"kernel {kernel_name!r} raised an exception; run it on the CPU to see which"
-    )
+    ptx, entry, _ = cache.fetch(cache.key_for(spec, capability, launch_bounds), build)
+    return ptx, entry

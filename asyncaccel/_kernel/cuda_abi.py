@@ -1,8 +1,12 @@
 """What generated CUDA code and its launcher agree on.
 
 Every entry takes nothing but 64-bit words. An `@aa.kernel` has a `Header`, then, as on the CPU,
-a reduction's destination, the extent and the arguments. A `numba.cuda.jit` kernel has only its
-arguments.
+a reduction's destination, the extent, the arguments and what it captures. A `numba.cuda.jit` kernel
+has only its arguments.
+
+An `@aa.kernel` has two entries. One checks every subscript, and loops so that it fits any grid. The
+other is for launches in which the proof of `codegen.proofs` holds, and leaves those checks out.
+Outside a reduction it has no loop either; in one it only sweeps to partial totals.
 """
 
 from __future__ import annotations
@@ -11,8 +15,9 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple
 
+from .failures import FailureTables
+
 MAX_BLOCK = 1024
-OUT_OF_BOUNDS = 2**30  # A status that none of Numba's own exceptions has.
 
 
 class Stage(IntEnum):
@@ -28,7 +33,8 @@ class Header(NamedTuple):
 
     begin: int
     end: int
-    status: int  # With bounds checks, the address of a word that a failing thread sets.
+    record: int = 0  # The address of the failure record.
+    node: int = 0  # What a failing thread writes into the record's field of that name.
     stage: int = 0
     partials: int = 0  # The address of this launch's first partial total.
 
@@ -37,3 +43,21 @@ class Header(NamedTuple):
 
 
 _HEADER = struct.Struct(f"{len(Header._fields)}q")
+
+
+class Entries(NamedTuple):
+    """What the launcher must know of the PTX of an `@aa.kernel`."""
+
+    checked: str
+    #: None if it would be no faster.
+    proved: str | None
+    proof: list[tuple[int, int, int]]
+    checked_can_fail: bool
+    proved_can_fail: bool
+    #: For a box, the word of each axis' size, counted from the extent's first.
+    size_words: list[int]
+    #: For a reduction: the dtypes that the kernel returns, and whether as a tuple.
+    returns: tuple[list[str], bool] | None
+    failures: FailureTables
+    #: Numba's descriptions of exceptions, by the first word of their hash.
+    descriptions: dict[int, bytes]

@@ -1,16 +1,18 @@
 """The decorators and built-in functions that kernels are written with.
 
 The built-ins' bodies here are what runs when a function is called from plain Python;
-compiled code uses their counterparts in `codegen.intrinsics`.
+compiled code uses their counterparts in `codegen`.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import sys
+import threading
 from collections.abc import Callable, Hashable
 from types import FunctionType
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -20,6 +22,8 @@ R = TypeVar("R")
 
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+_updating = threading.Lock()
 
 
 class Marked:
@@ -51,6 +55,16 @@ class Marked:
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self.py_func.__qualname__}>"
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name, like a function; or else as a new one, if its function can be pickled."""
+        found: object = sys.modules.get(self.py_func.__module__)
+        for name in self.py_func.__qualname__.split("."):
+            found = getattr(found, name, None)
+        return self.py_func.__qualname__ if found is self else (type(self), self._arguments())
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return (self.py_func,)
+
 
 class Function(Marked, Generic[P, R]):
     """A helper that kernels may call. Called from Python, it runs as ordinary Python."""
@@ -66,16 +80,25 @@ class Function(Marked, Generic[P, R]):
 class Kernel(Marked):
     """The body of a parallel loop, for `Queue.launch` and `Queue.launch_reduce`."""
 
-    def __init__(self, py_func: Callable[..., Any]) -> None:
+    def __init__(self, py_func: Callable[..., Any], boundscheck: bool = True) -> None:
         super().__init__(py_func, "aa.kernel")
+        if not isinstance(boundscheck, bool):
+            raise TypeError(f"boundscheck must be True or False, not {boundscheck!r}")
+        self.boundscheck = boundscheck
         if not self.py_func.__code__.co_argcount:
             raise TypeError(
                 f"kernel {self.name!r} has no parameters; its first must be the index, "
                 f"as in `def {self.name}(i, x)`"
             )
-        # Filled by the backends, and kept here so that it goes away with the kernel.
-        self.variants: dict[Hashable, Any] = {}
+        # Filled by `source` and the backends, and kept here so that they go away with the kernel.
+        self.captures: dict[Hashable, Any] = {}
+        self.sources: dict[Hashable, Any] = {}
         self.templates: dict[Hashable, Any] = {}
+        self.first_values: dict[Hashable, str] = {}
+        self.needed_as_constants: set[Hashable] = set()
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.py_func, self.boundscheck
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
@@ -85,14 +108,25 @@ class Kernel(Marked):
         )
 
 
-def kernel(py_func: Callable[..., Any]) -> Kernel:
+@overload
+def kernel(py_func: Callable[..., Any], *, boundscheck: bool = True) -> Kernel: ...
+@overload
+def kernel(*, boundscheck: bool = True) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    py_func: Callable[..., Any] | None = None, *, boundscheck: bool = True
+) -> Kernel | Callable[[Callable[..., Any]], Kernel]:
     """Mark a function as a kernel for every backend.
 
     Its first parameter is the index: an int, or a tuple for an N-D extent. The others are
     scalars, arrays and tuples of those. It is compiled at its first launch with each
-    combination of argument types, and the globals that it reads are frozen then.
+    combination of argument types. Globals and closure values count as further arguments.
+
+    An index outside its array raises `IndexError`. `@aa.kernel(boundscheck=False)` leaves that
+    test out, also in the functions that it calls; such an index then corrupts memory.
     """
-    return Kernel(py_func)
+    if py_func is None:
+        return functools.partial(Kernel, boundscheck=boundscheck)
+    return Kernel(py_func, boundscheck)
 
 
 def function(py_func: Callable[P, R]) -> Function[P, R]:
@@ -102,22 +136,23 @@ def function(py_func: Callable[P, R]) -> Function[P, R]:
 
 def atomic_add(array: Any, index: int | tuple[int, ...], value: Any) -> Any:
     """Add `value` to `array[index]` in one indivisible step, and give the old value."""
-    old = array[index]
-    array[index] = old + value
-    return old
+    return _update(array, index, np.add, value)
 
 
 def atomic_min(array: Any, index: int | tuple[int, ...], value: Any) -> Any:
     """Lower `array[index]` to `value` in one indivisible step, and give the old value."""
-    old = array[index]
-    array[index] = np.minimum(old, value)
-    return old
+    return _update(array, index, np.minimum, value)
 
 
 def atomic_max(array: Any, index: int | tuple[int, ...], value: Any) -> Any:
     """Raise `array[index]` to `value` in one indivisible step, and give the old value."""
-    old = array[index]
-    array[index] = np.maximum(old, value)
+    return _update(array, index, np.maximum, value)
+
+
+def _update(array: Any, index: int | tuple[int, ...], combine: np.ufunc, value: Any) -> Any:
+    with _updating:  # Several queues may be interpreting kernels.
+        old = array[index]
+        array[index] = combine(old, value)
     return old
 
 

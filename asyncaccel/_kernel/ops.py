@@ -81,6 +81,20 @@ class Op:
         return result
 
 
+Ops = Op | tuple[Op, ...]
+
+
+def listed(ops: Ops) -> tuple[Op, ...]:
+    """`ops` as a tuple. Raises if that is not what it holds."""
+    each = ops if isinstance(ops, tuple) else (ops,)
+    if not each or not all(isinstance(op, Op) for op in each):
+        raise TypeError(
+            "op must be aa.SUM, PROD, MIN, MAX, EXACT_SUM, aa.Op(combine, identity) or a tuple "
+            f"of those, not {ops!r}"
+        )
+    return each
+
+
 class StandardOp(Op):
     """An operator that the compilers know by name."""
 

@@ -87,7 +87,7 @@ def unsupported_dtype(packed: Packed) -> np.dtype[Any] | None:
     return None if packed.dtype is None or _is_supported(packed.dtype) else packed.dtype
 
 
-def _is_supported(dtype: np.dtype[Any]) -> bool:
+def _is_supported(dtype: np.dtype[Any], floats: str = "efdFD") -> bool:
     if dtype.names is not None:
-        return all(_is_supported(dtype[name].base) for name in dtype.names)
-    return dtype.isnative and (dtype.kind in "biu" or dtype.char in "fdFD")
+        return all(_is_supported(dtype[name].base, "fdFD") for name in dtype.names)
+    return dtype.isnative and (dtype.kind in "biu" or dtype.char in floats)

@@ -2,69 +2,62 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
+import copy
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._task.environment import is_switched_on
 from . import exact
-from .frozen import FrozenFunction, Snapshot
-from .ops import EXACT_SUM, SUM, Op, StandardOp
+from .ops import EXACT_SUM, SUM, Op
 from .signature import Packed, parse, unsupported_dtype
-
-Ops = Op | tuple[Op, ...]
+from .source import Source
 
 
 class KernelSpec:
-    """A function, frozen together with its reduction's ops, and the types of its arguments.
+    """A source, and the types of the words that a launch passes to it.
 
-    Building one is quick and raises for the mistakes that need no compiler to be seen.
-    `indexed` is false for a CUDA kernel that finds its own index.
+    Those are the `leading` ones, for a reduction's destination and the extent; the arguments; and
+    the `captured` values. A CUDA kernel that finds its own index has None for the first. Building
+    a spec is quick, and raises for the mistakes that need no compiler to be seen.
     """
 
     def __init__(
         self,
-        function: FunctionType,
-        signature: tuple[Any, ...],
-        ops: Ops | None = None,
-        *,
-        indexed: bool = True,
+        source: Source,
+        leading: tuple[Any, ...] | None,
+        arguments: tuple[Any, ...],
+        captured: tuple[Any, ...] = (),
     ) -> None:
-        self.name = function.__name__
-        self.arguments = parse(signature)
-        _check_arguments(function, self.arguments, indexed)
-        self.ops = ops
-        self.checked = is_switched_on("ASYNCACCEL_CHECK")
+        self.source, self.name = source, source.name
+        self.leading = parse(leading or ())
+        self.arguments, self.captured = parse(arguments), parse(captured)
+        #: Values for slots that are compiled in after all. Their words are then ignored.
+        self.constants: dict[int, Any] = {}
+        _check_arguments(source, self.arguments, indexed=leading is not None)
 
-        snapshot = Snapshot()
-        snapshot.note(self.arguments, self.checked, indexed, isinstance(ops, tuple))
-        self.body = snapshot.function(function)
-        self.combines: dict[Op, FrozenFunction] = {}
-        for op in () if ops is None else listed(ops):
-            if isinstance(op, StandardOp):
-                snapshot.note(op)
-            else:
-                snapshot.note(op.identity)
-                self.combines[op] = snapshot.function(_as_function(op.combine))
-        self.digest = snapshot.digest()
-        self.exceptions = snapshot.exceptions
+    def with_constants(self, constants: dict[int, Any]) -> KernelSpec:
+        spec = copy.copy(self)
+        spec.constants = constants
+        return spec
+
+    @property
+    def extent(self) -> Packed:
+        return self.leading[-1]
 
     def ops_for(self, count: int) -> tuple[Op, ...]:
         """One op for each of the `count` values that the kernel returns."""
-        assert self.ops is not None
-        if isinstance(self.ops, Op):
-            return (self.ops,) * count
-        if len(self.ops) != count:
+        ops = self.source.ops
+        assert ops is not None
+        if isinstance(ops, Op):
+            return (ops,) * count
+        if len(ops) != count:
             raise ValueError(
-                f"kernel {self.name!r} returns {count} value(s), but op= has {len(self.ops)}; "
+                f"kernel {self.name!r} returns {count} value(s), but op= has {len(ops)}; "
                 "give one op for all, or one for each"
             )
-        return self.ops
+        return ops
 
 
 @dataclass(frozen=True)
@@ -136,30 +129,10 @@ def _total_dtype(op: Op, result: np.dtype[Any]) -> np.dtype[Any]:
     return result
 
 
-def listed(ops: Ops) -> tuple[Op, ...]:
-    """`ops` as a tuple. Raises if that is not what it holds."""
-    each = ops if isinstance(ops, tuple) else (ops,)
-    if not each or not all(isinstance(op, Op) for op in each):
-        raise TypeError(
-            "op must be aa.SUM, PROD, MIN, MAX, EXACT_SUM, aa.Op(combine, identity) or a tuple "
-            f"of those, not {ops!r}"
-        )
-    return each
-
-
-def _as_function(combine: Callable[[Any, Any], Any]) -> FunctionType:
-    def call(a: Any, b: Any) -> Any:
-        return combine(a, b)
-
-    function = combine if isinstance(combine, FunctionType) else call
-    assert isinstance(function, FunctionType)
-    return function
-
-
-def _check_arguments(function: FunctionType, arguments: tuple[Packed, ...], indexed: bool) -> None:
-    name = function.__name__
-    parameters = list(inspect.signature(function, follow_wrapped=False).parameters)[indexed:]
-    required = len(parameters) - len(function.__defaults__ or ())
+def _check_arguments(source: Source, arguments: tuple[Packed, ...], indexed: bool) -> None:
+    name, code = source.name, source.body.code
+    parameters = code.co_varnames[indexed : code.co_argcount]
+    required = len(parameters) - len(source.body.defaults or ())
     if not required <= len(arguments) <= len(parameters):
         raise TypeError(
             f"kernel {name!r} takes {len(parameters)} argument(s) ({', '.join(parameters)})"
@@ -170,6 +143,6 @@ def _check_arguments(function: FunctionType, arguments: tuple[Packed, ...], inde
         if (dtype := unsupported_dtype(packed)) is not None:
             raise TypeError(
                 f"argument {parameter!r} of kernel {name!r} has dtype {dtype}; kernels compute "
-                "with bool, integers, float32, float64, complex64, complex128 and records of "
-                "those, in native byte order: convert it first"
+                "with bool, integers, float16, float32, float64, complex64, complex128 and records "
+                "of those but float16, in native byte order: convert it first"
             )

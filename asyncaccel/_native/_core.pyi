@@ -330,6 +330,7 @@ class Command: ...
 @final
 class Template:
     reduction: Any
+    explain: Callable[[tuple[int, ...]], BaseException] | None
     def __init__(
         self,
         label: str,
@@ -341,7 +342,7 @@ class Template:
         scratch: Iterable[Scratch] = (),
         decode: Callable[..., object] | None = None,
         reduction: object = None,
-        fails_late: bool = False,
+        explain: Callable[[tuple[int, ...]], BaseException] | None = None,
         max_count: int = ...,
         build: Callable[[], Template] | None = None,
         prerequisites: _Tasks = (),
@@ -355,11 +356,45 @@ class Template:
 class Work(Operation):
     template: Template
     calls: int
+    count: int
     def __init__(
         self, template: Template, count: int = 1, arrays: Iterable[object] = ()
     ) -> None: ...
     def result(self) -> object: ...
-    def enqueue(self, stream: int) -> None: ...
+    def can_fail(self) -> bool: ...
+    def enqueue(self, stream: int, record: int = 0, node: int = 0) -> None: ...
+
+RECORD_WORDS: int
+RECORD_NODE: int
+
+# ---- captures.pxi ----
+
+MISSING: object
+
+@final
+class Slot:
+    number: int
+    kind: type
+    is_negative: bool
+    def __init__(self, number: int, value: object) -> None: ...
+
+@final
+class Watch:
+    def __init__(self, holder: object, key: str | None, expected: object) -> None: ...
+
+@final
+class Captures:
+    source: Any
+    is_outdated: bool
+    copies: dict[Hashable, HostCopy]
+    def __init__(self, source: object, watches: Iterable[Watch], slot_count: int) -> None: ...
+
+@final
+class HostCopy:
+    original: Any
+    array: Any
+    upload: Any
+    def __init__(self, original: object, array: object, upload: object) -> None: ...
 
 # ---- binder.pxi ----
 
@@ -386,6 +421,10 @@ class LaunchConfig:
     arrays: list[Any]
     signature: tuple[Any, ...]
     hidden_params: tuple[Any, ...]
+    captures: Captures
+    captured: list[Any]
+    captured_signature: tuple[Any, ...]
+    uploads: list[Any]
     ops: Any
     out: ArrayRef | None
     is_partial: bool
@@ -397,6 +436,7 @@ class LaunchConfig:
 class Binder:
     templates: dict[Hashable, Template]
     def __init__(self, kernel_type: type, listed_extent_type: type, is_host: bool) -> None: ...
+    def capture(self, kernel: object, ops: object) -> tuple[Captures, list[Any]]: ...
     def launch(
         self,
         executor: Executor,
@@ -409,6 +449,7 @@ class Binder:
         ops: object = None,
         out: object = None,
         is_partial: bool = False,
+        captured: tuple[Captures, list[Any]] | None = None,
     ) -> Operation: ...
     def copy(
         self, dst: object, src: object, *, fresh: bool = False, result: object = None
@@ -435,6 +476,7 @@ class Executor:
     priority: int
     threads: int
     rank: int | None
+    interprets: bool
     max_in_flight: int
     is_idle: bool
     #: Each subclass has these two.
@@ -502,7 +544,6 @@ def capture_error(role: str) -> Error: ...
 class CupyReader(ArrayReader):
     def __init__(self, backends: Sequence[object], pooled_memory: type) -> None: ...
 
-@final
 class KernelCommand(Command):
     def __init__(
         self,
@@ -530,11 +571,47 @@ class MemsetCommand(Command):
 
 @final
 class GraphCommand(Command):
-    def __init__(self, executable: int, calls: int, owner: object) -> None: ...
+    def __init__(self, executable: int, calls: int, record: int, owner: object) -> None: ...
 
 @final
 class PythonCommand(Command):
     def __init__(self, function: Callable[[int], None]) -> None: ...
+
+# ---- cuda_loop.pxi ----
+
+class ProofStep(enum.IntEnum):
+    CONSTANT = 0
+    INPUT = 1
+    ADD = 2
+    SUBTRACT = 3
+    MULTIPLY = 4
+    SHIFT_RIGHT = 5
+    LEAST = 6
+    GREATEST = 7
+    REQUIRE_LESS = 8
+
+MAX_PROOF_STEPS: int
+
+@final
+class LoopCommand(KernelCommand):
+    def __init__(
+        self,
+        checked: int,
+        proved: int,
+        proof: Sequence[tuple[int, int, int]],
+        proved_can_fail: bool,
+        threads: int,
+        parameters: bytes,
+        moves: Sequence[tuple[int, int, int]],
+        *,
+        blocks: int = 0,
+        count: int = 0,
+        size_words: Sequence[int] = (),
+        grain: int = 1,
+        owner: object = None,
+    ) -> None: ...
+
+# ---- cuda_context.pxi ----
 
 class StreamState(enum.IntEnum):
     IDLE = 0

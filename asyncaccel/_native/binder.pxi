@@ -2,10 +2,10 @@
 # that signature. On a miss the backend checks the call and lowers it, in Python. Whatever such a
 # check depends on must be in the key, since a later call with that key is not checked again.
 #
-# The words of a launch: the count; for a reduction, where its result goes; the extent; and the
-# arguments. A scalar takes its bytes, padded to whole words, and an array its pointer, shape and
-# strides. Those of a copy or a fill: the count; the pointers dst, src, dst_rows and src_rows; one
-# word for the template's use; and the item to fill with.
+# The words of a launch: the count; for a reduction, where its result goes; the extent; the
+# arguments; and what the kernel captures. A scalar takes its bytes, padded to whole words, and an
+# array its pointer, shape and strides. Those of a copy or a fill: the count; the pointers dst, src,
+# dst_rows and src_rows; one word for the template's use; and the item to fill with.
 
 cdef enum:
     #: CUDA passes at most 4 KiB to a kernel, and one limit keeps programs portable.
@@ -137,7 +137,7 @@ cdef class Packer:
     cdef inline add_host_array(self, cnp.ndarray array):
         self.signature.append(array.descr)
         self.signature.append(array.ndim)
-        self.signature.append(flags_of(array))
+        self.signature.append(one_layout(flags_of(array)))
         add_word(self.words, <uintptr_t>array.data)
         add_bytes(self.words, array.shape, 8 * array.ndim)
         add_bytes(self.words, array.strides, 8 * array.ndim)
@@ -160,13 +160,33 @@ cdef class Packer:
         self.signature.append(len(array.shape))
         # A GPU's misaligned array was refused, or else only its unused strides are odd.
         flags = SIGNATURE_FLAGS if array.device is None else SIGNATURE_FLAGS & ~UNALIGNED
-        self.signature.append(array.flags & flags)
+        self.signature.append(one_layout(array.flags & flags))
         add_word(self.words, array.pointer)
         for number in array.shape:
             add_word(self.words, number)
         for number in array.strides:
             add_word(self.words, number)
         self.arrays.append(array.owner)
+
+    cdef list add_captured(self, kernel, list values):
+        """Gives the uploads that have yet to end, if there are any."""
+        cdef list uploads = None
+        cdef HostCopy copy
+        self.words.limit = MAX_WORDS
+        try:
+            for value in values:
+                if type(value) is not HostCopy:
+                    self.add(value)
+                    continue
+                copy = value
+                self.add_array(copy.array)
+                self.signature[-1] |= READ_ONLY  # what it wrote would be lost
+                if copy.upload.value is None:
+                    uploads = [*(uploads or ()), copy.upload]
+        except (TypeError, ValueError) as error:
+            error.add_note(f"That is a global or a closure value of kernel {kernel.name!r}.")
+            raise
+        return uploads
 
     cdef int64_t add_extent(self, extent) except -1:
         """An axis is packed as `(start, size)` or `(start, size, step)`. Gives the count."""
@@ -200,9 +220,11 @@ cdef class Packer:
             stop = size_of_axis(axis)
         if not step:
             raise ValueError(f"the extent {axis} has a step of 0")
-        if <uint64_t>llabs(start) + llabs(stop) + llabs(step) > <uint64_t>EXTENT_LIMIT:
+        if max(llabs(start), llabs(stop) - 1, llabs(step)) >= EXTENT_LIMIT:
             raise ValueError(f"the extent {axis} is too large; indices must stay below 2**62")
-        size = max(0, (stop - start + step - (1 if step > 0 else -1)) // step)
+        size = max(0, (stop - start - (1 if step > 0 else -1)) // step + 1)
+        if size >= EXTENT_LIMIT:
+            raise ValueError(f"the extent {axis} is too large; its size must stay below 2**62")
         self.signature.append(tuple)
         self.signature.append(2 if step == 1 else 3)
         self.add_int64(start)
@@ -221,6 +243,11 @@ cdef class Packer:
             self.signature.append(option)
             if option is not None:
                 self.signature.append(type(option))
+
+
+cdef inline int one_layout(int flags) noexcept:
+    """Shape (1, n) is contiguous in both orders, and is to share its code with shape (2, n)."""
+    return flags & ~F_CONTIGUOUS if flags & C_CONTIGUOUS else flags
 
 
 cdef inline Packer new_packer(Words *words, Binder device):
@@ -242,10 +269,10 @@ cdef refuse_argument(value):
 
 
 cdef int64_t bounded_index(number) except? -1:
-    """What is past the limit becomes the limit, which the caller refuses."""
+    """What is far past the limit becomes just past it, which the caller refuses."""
     cdef int overflow
     cdef int64_t index = PyLong_AsLongLongAndOverflow(number, &overflow)
-    return EXTENT_LIMIT if overflow else max(-EXTENT_LIMIT, min(index, EXTENT_LIMIT))
+    return EXTENT_LIMIT + 1 if overflow else max(-EXTENT_LIMIT - 1, min(index, EXTENT_LIMIT + 1))
 
 
 cdef int64_t size_of_axis(axis) except -1:
@@ -284,6 +311,12 @@ cdef class LaunchConfig:
     cdef readonly object args, arrays
     #: The signature of the arguments, and that of the destination and the extent before them.
     cdef readonly tuple signature, hidden_params
+    #: For our own kernels: what they capture, and its slots' values with their signature.
+    cdef readonly Captures captures
+    cdef readonly list captured
+    cdef readonly tuple captured_signature
+    #: Those of captured host arrays that the launch must wait for.
+    cdef readonly list uploads
     #: For a reduction: its ops, the ArrayRef of its `out`, and whether other ranks add to it.
     cdef readonly object ops, out
     cdef readonly bint is_partial
@@ -310,6 +343,22 @@ cdef class Binder:
         self.kernel_type, self.listed_extent_type = kernel_type, listed_extent_type
         self.packs_for, self.templates = None if is_host else self, {}
 
+    def capture(self, kernel, ops):
+        """What one of our kernels captures now, for a `launch` that has to come later."""
+        cdef Captures captures = self.captures_of(kernel, ops)
+        cdef list values = None if captures is None else captures.present_values()
+        if values is None:
+            captures, values = self.survey(kernel, ops)
+        if values and self.packs_for is not None:
+            values = self.with_host_copies(captures, values)
+        return captures, values
+
+    cdef inline Captures captures_of(self, kernel, ops):
+        try:
+            return (<dict>kernel.captures).get(ops)
+        except TypeError:  # ops that cannot be hashed, which `survey` refuses
+            return None
+
     def launch(
         self,
         Executor executor not None,
@@ -322,6 +371,7 @@ cdef class Binder:
         ops=None,
         out=None,
         bint is_partial=False,
+        tuple captured=None,
     ):
         """Run `kernel` over `extent`; with `ops`, combine what it returns.
 
@@ -372,7 +422,20 @@ cdef class Binder:
             packer.add(value)
         cdef Py_ssize_t signature_end = len(key)
 
+        cdef Captures captures = None
+        cdef list values = None, uploads = None
+        if is_ours:
+            if captured is None:
+                captures = self.captures_of(kernel, ops)
+                values = None if captures is None else captures.present_values()
+            if values is None or (values and self.packs_for is not None):
+                captures, values = captured or self.capture(kernel, ops)
+            if values:
+                uploads = packer.add_captured(kernel, values)
+        cdef Py_ssize_t captured_end = len(key)
+
         key.append(self)
+        key.append(None if captures is None else captures.source)
         if not is_ours:
             key.append(kernel)
             packer.add_option(() if is_counted else (extent,))
@@ -392,6 +455,8 @@ cdef class Binder:
             lowered = table.get(frozen)
         except TypeError:  # an option that cannot be hashed, and so is most likely a mistake
             lowered = table = None
+        if uploads or executor.interprets:
+            lowered = table = None
         cdef LaunchConfig config
         if not is_usable(lowered, count):
             config = LaunchConfig.__new__(LaunchConfig)
@@ -401,6 +466,8 @@ cdef class Binder:
             config.hidden_params = frozen[:hidden_length]
             config.signature, config.arrays = frozen[hidden_length:signature_end], packer.arrays
             config.count, config.extent_word, config.word_count = count, extent_word, words.count
+            config.captures, config.captured, config.uploads = captures, values, uploads or []
+            config.captured_signature = frozen[signature_end:captured_end]
             config.executor = executor
             lowered = remember(table, frozen, self.lower_launch(config))
         is_foreign = packer.has_foreign_arrays

@@ -5,7 +5,7 @@
 cdef class Routine:
     """Machine code for a worker; runtime.h gives the signatures of the two functions.
 
-    `code` keeps them loaded, and its `exception` says what an error word of theirs means.
+    `code` keeps them loaded. Its error words are the addresses of failure records on the heap.
     """
 
     cdef aa_routine routine
@@ -14,16 +14,31 @@ cdef class Routine:
     def __init__(self, uintptr_t chunk, uintptr_t merge=0, int64_t partial_bytes=0, code=None):
         self.routine.chunk, self.routine.merge = <aa_chunk_fn>chunk, <aa_merge_fn>merge
         self.routine.partial_bytes, self.routine.ns_per_index = partial_bytes, -1
-        self.code = code
+        self.code, self.routine.gives_records = code, code is not None
 
     cdef exception(self, label, int64_t error):
         if self.code is None:
             return DeviceError(f"{label} failed with the code {error}")
-        return self.code.exception(error)
+        cdef int64_t *late = aa_take_late_records()
+        while late != NULL:
+            record = take_record(late)
+            late = <int64_t *><int64_t>record[RECORD_NODE]
+            self.code.release(record)
+        return self.code.exception(take_record(<int64_t *>error))
+
+
+cdef tuple words_in(const int64_t *record):
+    return tuple([record[k] for k in range(RECORD_WORDS)])
+
+
+cdef tuple take_record(int64_t *record):
+    words = words_in(record)
+    free(record)
+    return words
 
 
 COPY, ACCUMULATE = Routine(<uintptr_t>aa_copy), Routine(<uintptr_t>aa_accumulate)
-cdef aa_routine run_graph = aa_routine(aa_run_graph, NULL, 0, -1)
+cdef aa_routine run_graph = aa_routine(aa_run_graph, NULL, 0, -1, False)
 
 
 @cython.final

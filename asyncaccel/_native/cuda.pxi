@@ -118,9 +118,9 @@ cdef class StreamCommand(Command):
         raise NotImplementedError
 
 
-cdef enqueue_commands(Work work, Handle stream):
-    for command in work.template.commands:
-        (<StreamCommand?>command).enqueue(words_of(work), stream)
+cdef enqueue_commands(Template template, const int64_t *words, Handle stream):
+    for command in template.commands:
+        (<StreamCommand?>command).enqueue(words, stream)
 
 
 cdef enum:
@@ -132,7 +132,6 @@ cpdef enum:
     ADD_WORD = -1
 
 
-@cython.final
 cdef class KernelCommand(StreamCommand):
     """Launches `function`, which `owner` keeps loaded.
 
@@ -173,8 +172,14 @@ cdef class KernelCommand(StreamCommand):
         cdef int64_t x = self.blocks[0]
         if self.per_block:
             x = min(x, words[0] // self.per_block + (words[0] % self.per_block != 0))
-        if not (x and self.blocks[1] and self.blocks[2]):
-            return
+        cdef unsigned[3] blocks = [x, self.blocks[1], self.blocks[2]]
+        if x and blocks[1] and blocks[2]:
+            self.launch(self.function, blocks, self.threads, words, stream)
+
+    cdef launch(
+        self, Handle function, unsigned *blocks, unsigned *threads, const int64_t *words,
+        Handle stream,
+    ):
         cdef int64_t[MAX_PARAMETER_WORDS] buffer
         cdef size_t size = len(self.parameters)
         cdef const int64_t *move = <int64_t *>self.moves.data
@@ -192,8 +197,7 @@ cdef class KernelCommand(StreamCommand):
         ]
         with nogil:
             status = driver.cuLaunchKernel(
-                self.function, x, self.blocks[1], self.blocks[2],
-                self.threads[0], self.threads[1], self.threads[2],
+                function, blocks[0], blocks[1], blocks[2], threads[0], threads[1], threads[2],
                 self.shared_bytes, stream, NULL, &extra[0] if size else NULL,
             )
         if status:
@@ -262,13 +266,19 @@ cdef class MemsetCommand(StreamCommand):
 
 @cython.final
 cdef class GraphCommand(StreamCommand):
-    """Launches an executable graph, which `owner` keeps, as many times as the call's count."""
+    """Launches an executable graph, which `owner` keeps, as many times as the call's count.
+
+    If its nodes can fail, they share one `record` on the device. The host may look at that only
+    when the next replay has begun, so each call moves it into its own, whose address is word 1.
+    """
 
     cdef Handle executable
+    cdef uint64_t record
     cdef object owner
 
-    def __init__(self, uintptr_t executable, int calls, owner):
+    def __init__(self, uintptr_t executable, int calls, uint64_t record, owner):
         self.executable, self.calls, self.owner = <Handle>executable, calls, owner
+        self.record = record
 
     cdef enqueue(self, const int64_t *words, Handle stream):
         cdef int64_t _
@@ -276,6 +286,13 @@ cdef class GraphCommand(StreamCommand):
             with nogil:
                 status = driver.cuGraphLaunch(self.executable, stream)
             check(status, "cuGraphLaunch")
+        if self.record:
+            with nogil:
+                status = driver.cuMemcpyAsync(words[1], self.record, 8 * RECORD_WORDS, stream)
+            check(status, "cuMemcpyAsync")
+            with nogil:
+                status = driver.cuMemsetD32Async(self.record, 0, 2, stream)
+            check(status, "cuMemsetAsync")
 
 
 @cython.final

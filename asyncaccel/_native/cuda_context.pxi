@@ -8,7 +8,7 @@ cpdef enum StreamState:
 
 #: The time of events is measured from a recent one, since CUDA gives it in single precision.
 cdef double CLOCK_RESET_SECONDS = 1.0
-cdef aa_routine await_event = aa_routine(aa_await_handle, NULL, 0, -1)
+cdef aa_routine await_event = aa_routine(aa_await_handle, NULL, 0, -1, False)
 
 
 cdef class Context:

@@ -73,11 +73,11 @@ cdef class StreamExecutor(Executor):
             pending.work = work
             pending.calls += calls
             try:
-                enqueue_commands(work, <Handle>self.pointer)
+                enqueue_commands(work.template, words_of(work), <Handle>self.pointer)
             except Exception as error:
                 pending.error = error
             self.record(task, 0)
-            self.watch(task, callback, None, followable and not work.template.fails_late)
+            self.watch(task, callback, None, followable)
         finally:
             if entered:
                 self.gpu.leave()
@@ -183,8 +183,10 @@ cdef class StreamExecutor(Executor):
         pending.position = self.issue_count
         pending.wait = aa_await_words(
             driver.cuEventQuery, driver.cuEventSynchronize, <Handle>pending.event,
-            CUDA_ERROR_NOT_READY,
+            CUDA_ERROR_NOT_READY, NULL,
         )
+        if pending.work is not None:
+            pending.wait.failure = pending.work.failure_record()
         submit_job(self.worker, task, aa_work(&await_event, &pending.wait, NULL, 1, 0), 0, True)
         task.callback, self.in_flight[task] = callback, None
         self.pending_calls += pending.calls
@@ -201,7 +203,7 @@ cdef class StreamExecutor(Executor):
         if status == AA_NO_THREAD:  # the work goes on without a callback thread, so we must wait
             with nogil:
                 status = driver.cuEventSynchronize(<Handle>pending.event)
-        if status:
+        if status and status != AA_KERNEL_FAILED:
             self.gpu.declare_fault(str(driver_error(status, "a task")))
         if self.gpu.fault is not None:
             return None
@@ -209,7 +211,12 @@ cdef class StreamExecutor(Executor):
             self.gpu.read_clock(task, pending.start_event, pending.event)
         else:
             self.gpu.spare_events.append(pending.event)
-        return pending.error
+        cdef int64_t *record = pending.wait.failure
+        if record == NULL or not record[0]:
+            return pending.error
+        words = words_in(record)
+        record[0] = 0  # for the next task that gets it
+        return pending.work.template.explain(words)
 
     cdef Work work_of(self, TaskState task):
         return (<PendingEvent>task.issued).work

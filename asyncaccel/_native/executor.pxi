@@ -33,6 +33,8 @@ cdef class Executor:
     cdef readonly int priority
     #: How many threads a kernel is split over on the CPU; 0 elsewhere.
     cdef readonly int threads
+    #: It runs kernels as plain Python.
+    cdef public bint interprets
     #: That of its queue. An executor without one may serve any rank.
     cdef public object rank
     #: How many tasks the device may have at a time; 0 for any number.

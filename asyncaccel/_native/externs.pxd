@@ -7,6 +7,7 @@ from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 
 cdef extern from "runtime/runtime.h" nogil:
     const int64_t AA_SPIN_NS, AA_BUSY_NS, AA_NO_THREAD, AA_NO_MEMORY, AA_WITHDRAWN
+    const int64_t AA_KERNEL_FAILED
 
     int64_t aa_now()
     bint aa_spin_again(int64_t began, int64_t limit)
@@ -39,6 +40,7 @@ cdef extern from "runtime/runtime.h" nogil:
         aa_merge_fn merge
         int64_t partial_bytes
         float ns_per_index
+        bint gives_records
 
     ctypedef struct aa_work:
         aa_routine *routine
@@ -47,6 +49,7 @@ cdef extern from "runtime/runtime.h" nogil:
         int64_t count, grain
 
     void aa_pool_reset()
+    int64_t *aa_take_late_records()
 
     enum:
         AA_WAITING, AA_SUCCEEDED
@@ -97,6 +100,7 @@ cdef extern from "runtime/runtime.h" nogil:
         int (*wait)(void *) noexcept nogil
         void *handle
         int64_t not_ready
+        int64_t *failure
 
     int64_t aa_await_handle(const void *, int64_t, int64_t, void *)
 
@@ -246,6 +250,8 @@ cdef extern from "<sched.h>" nogil:
 
 
 cdef extern from "Python.h":
+    bint PyCell_Check(object)
+    PyObject *PyCell_GET(object)
     ctypedef void *PyThread_type_lock
     PyThread_type_lock PyThread_allocate_lock()
     bint PyThread_acquire_lock_timed(PyThread_type_lock, long long microseconds, int) nogil

@@ -22,6 +22,12 @@ cdef class Scratch:
 cdef enum:
     MAX_SPARE_SCRATCH = 256
 
+# A kernel that fails fills in a *failure record*; `_kernel/failures.py` has its fields.
+cpdef enum:
+    RECORD_WORDS = 16
+    #: On the CPU, links the records that came too late. In a CUDA graph, says which node failed.
+    RECORD_NODE = 2
+
 
 @cython.final
 cdef class Conversion:
@@ -56,22 +62,23 @@ cdef class Template:
             gives this, if that is slow to find out and only a Scheduler needs it.
         constants: Words that are the same in every call, as (position, bytes).
         conversions, scratch: Fill in further words.
-        decode: Takes the scratch arrays after a run, and gives its result or raises.
+        decode: Takes the first scratch array after a run, and gives its result.
         reduction: The layout of the totals in its scratch, if other ranks are to add to them.
-        fails_late: Only `decode` can tell whether it failed, so nothing may be issued behind it.
+        explain: For GPU work that may fail: gives the exception for the words of a failure record.
+            The record is then its last scratch array, and the word after that one's is the node's.
         max_count: A call with a larger count needs lowering again.
         build, prerequisites: For a template whose code is still being compiled, instead of all but
             the label and `written`. Once they have ended, `build` gives the real one or raises.
     """
 
-    cdef readonly object label, reduction
+    cdef readonly object label, reduction, explain
     cdef readonly tuple commands, prerequisites
     cdef tuple constants, conversions, scratch
     cdef object written, decode, build
     cdef Template built
     cdef int word_count, calls
     cdef int64_t max_count
-    cdef bint fails_late, is_copy, is_fence, is_cancellable, is_capturable, is_reusable
+    cdef bint is_copy, is_fence, is_cancellable, is_capturable, is_reusable
 
     def __init__(
         self,
@@ -84,7 +91,7 @@ cdef class Template:
         scratch=(),
         decode=None,
         reduction=None,
-        bint fails_late=False,
+        explain=None,
         int64_t max_count=INT64_MAX,
         build=None,
         tuple prerequisites=(),
@@ -97,15 +104,15 @@ cdef class Template:
         self.label, self.commands, self.written = label, tuple(commands), written
         self.reduction = reduction
         self.constants, self.conversions = tuple(constants), tuple(conversions)
-        self.scratch, self.decode, self.fails_late = tuple(scratch), decode, fails_late
+        self.scratch, self.decode, self.explain = tuple(scratch), decode, explain
         self.build, self.prerequisites, self.max_count = build, prerequisites, max_count
         self.is_copy, self.is_fence, self.is_cancellable = is_copy, is_fence, is_cancellable
-        self.is_capturable, self.is_reusable = is_capturable and not fails_late, is_reusable
+        self.is_capturable, self.is_reusable = is_capturable, is_reusable
         cdef int word_count = 0
         for position, words in self.constants:
             word_count = max(word_count, position + (len(words) + 7) // 8)
         for each in self.scratch:
-            word_count = max(word_count, (<Scratch?>each).word + 1)
+            word_count = max(word_count, (<Scratch?>each).word + 1 + (explain is not None))
         for each in self.conversions:
             word_count = max(word_count, (<Conversion?>each).word + 2)
         for command in self.commands:
@@ -127,6 +134,10 @@ cdef class Command:
 
     #: How many driver calls it makes. A stream takes only so many before a launch blocks.
     cdef int calls
+
+    cdef bint can_fail(self, const int64_t *words) noexcept:
+        """Whether a run with these words may fill in a failure record."""
+        return False
 
 
 @cython.no_gc
@@ -219,17 +230,38 @@ cdef class Work(Operation):
 
     cpdef result(self):
         """What its task gives, once it has run."""
-        value = None if self.template.decode is None else self.template.decode(*self.scratch or ())
+        value = None if self.template.decode is None else self.template.decode(self.scratch[0])
         return value if self.out is None else self.out
 
     cdef exception(self, int64_t code):
         """What it means that its routine has failed with `code`."""
         return (<CpuCommand>self.template.commands[0]).routine.exception(self.label, code)
 
-    def enqueue(self, uint64_t stream):
-        """Put it on a stream without a task or an event. Its GPU's context must be current."""
+    cdef int64_t *failure_record(self) noexcept:
+        """That of prepared GPU work, if it has one."""
+        if self.template.explain is None:
+            return NULL
+        return <int64_t *>words_of(self)[(<Scratch>self.template.scratch[-1]).word]
+
+    def can_fail(self):
+        """Whether this call of a GPU's kernel can raise. It must be prepared."""
+        for command in self.template.commands:
+            if (<Command>command).can_fail(words_of(self)):
+                return True
+        return False
+
+    def enqueue(self, uint64_t stream, uint64_t record=0, int64_t node=0):
+        """Put it on a stream without a task or an event. Its GPU's context must be current.
+
+        A node of a graph reports its failure to the graph's `record`.
+        """
         self.prepare()
-        enqueue_commands(self, <void *>stream)
+        cdef bytearray copy = bytearray((<char *>words_of(self))[:8 * self.word_count])
+        cdef int64_t *words = <int64_t *><char *>copy
+        if record and self.template.explain is not None:
+            word = (<Scratch>self.template.scratch[-1]).word
+            words[word], words[word + 1] = record, node
+        enqueue_commands(self.template, words, <void *>stream)
 
     def as_work(self):
         self.prepare()
@@ -256,6 +288,10 @@ cdef class Work(Operation):
     @property
     def label(self):
         return self.template.label
+
+    @property
+    def count(self):
+        return words_of(self)[0]
 
     @property
     def prerequisites(self):

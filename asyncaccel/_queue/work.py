@@ -59,7 +59,7 @@ class WorkMethods(BaseQueue):
             work = self._backend.launch(executor, kernel, extent, args, block, grain, shared_bytes)
         except TaskArgument:
             call = (executor, kernel, extent, args, block, grain, shared_bytes)
-            work, after = self._deferred(_name_of(kernel), after, self._backend.launch, *call)
+            work, after = self._deferred(_name_of(kernel), after, self._later(kernel), *call)
         return self._submit(work, after, name, timed, keep, priority)
 
     def launch_reduce(
@@ -104,10 +104,15 @@ class WorkMethods(BaseQueue):
         try:
             work = self._backend.launch(*call)
         except TaskArgument:
-            work, after = self._deferred(_name_of(kernel), after, self._backend.launch, *call)
+            work, after = self._deferred(_name_of(kernel), after, self._later(kernel, op), *call)
         if across is not None:
             work = across._reduce_across(self, work, op, out)
         return self._submit(work, after, name, timed, keep, priority)
+
+    def _later(self, kernel: object, ops: object = None) -> Callable[..., Operation]:
+        """Binds a launch that has to wait, with the values that the kernel captures now."""
+        captured = self._backend.capture(kernel, ops) if isinstance(kernel, Kernel) else None
+        return partial(self._backend.launch, captured=captured)
 
     def compile(
         self,

@@ -195,7 +195,7 @@ def test_a_numba_kernel_keeps_its_launch_bounds(gpu, monkeypatch):
 
     loaded, load = [], native_kernels.load_ptx
     monkeypatch.setattr(
-        native_kernels, "load_ptx", lambda gpu, ptx: loaded.append(ptx.code) or load(gpu, ptx)
+        native_kernels, "load_ptx", lambda gpu, ptx: loaded.append(ptx) or load(gpu, ptx)
     )
     x = gpu.zeros(1)
     for bounds in (None, 1024):

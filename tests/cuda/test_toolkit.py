@@ -5,13 +5,11 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
+from assembler import our_code
 from cupy.cuda import nvrtc
 
 import asyncaccel as aa
-from asyncaccel import _native
 from asyncaccel._backend.cuda.modules import link_cubin
-from asyncaccel._kernel.cuda import kernel_ptx
-from asyncaccel._kernel.spec import KernelSpec
 
 OLDEST_AND_NEWEST = pytest.mark.parametrize("capability", [(7, 5), (12, 0)], ids=str)
 
@@ -24,10 +22,8 @@ def tally(i, x, y):
 
 @OLDEST_AND_NEWEST
 def test_a_kernel_compiles_to_machine_code(capability):
-    arguments = _native.pack((np.empty(2), np.empty(2, np.float32)))[0]
-    result_and_extent = _native.pack((0, (0, 0)))[0]
-    ptx = kernel_ptx(KernelSpec(tally, arguments, aa.SUM), result_and_extent, capability)
-    assert ptx.entry.encode() in link_cubin(ptx.code, capability)
+    code = our_code(tally, 1, (np.empty(2), np.empty(2, np.float32)), aa.SUM, capability)
+    assert code.entries.checked.encode() in link_cubin(code.ptx, capability)
 
 
 @OLDEST_AND_NEWEST

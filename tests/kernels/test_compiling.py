@@ -1,22 +1,30 @@
 """Warming up, and the disk cache."""
 
+import gc
+import mmap
 import os
+import pickle
+import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pytest
+from support import add, eventually
 
 import asyncaccel as aa
 from asyncaccel._kernel import cache, cpu
+from asyncaccel._kernel.cpu_abi import Facts
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """An empty cache, and a process that has loaded nothing from any other."""
     monkeypatch.setenv("ASYNCACCEL_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(cpu, "_loaded", {})
+    monkeypatch.setattr(cpu, "_loaded", WeakValueDictionary())
     return tmp_path / "cache"
 
 
@@ -75,7 +83,7 @@ async def test_a_compile_holds_up_neither_its_caller_nor_other_queues(queue, mon
     ready, slow = constant((1,)), constant((2,))
     await queue.compile(ready)
     release, fetch = threading.Event(), cache.fetch
-    monkeypatch.setattr(cpu, "_loaded", {})
+    monkeypatch.setattr(cpu, "_loaded", WeakValueDictionary())
     monkeypatch.setattr(cache, "fetch", lambda *args: release.wait() and fetch(*args))
     async with aa.Queue(queue.device) as other:
         try:
@@ -92,7 +100,7 @@ async def test_closures_share_code_only_if_their_values_are_the_same(queue, fold
     for _ in range(2):
         results = [await queue.launch_reduce(constant(value), 1) for value in values]
         assert [(r, r.dtype) for r in results] == [(v[0], np.asarray(v).dtype) for v in values]
-        assert len(entries(folder)) == len(values)
+        assert len(entries(folder)) == len(values) - 1  # An array is no part of the code.
 
 
 MODULE = """
@@ -142,9 +150,82 @@ async def test_a_damaged_entry_is_compiled_again(queue, folder):
 
 
 def test_cached_code_that_calls_what_this_process_lacks_is_refused_before_loading():
-    artefact = cache.Artefact(b"", {"symbols": ["sin", "vendor_sin4"], "environments": []})
+    artefact = cache.Artefact(b"", Facts(["sin", "vendor_sin4"], {}, None, None))
     with pytest.raises(aa.CompileError, match="calls vendor_sin4, which"):
         cpu.Library(artefact)
+
+
+async def test_the_cache_drops_what_was_used_longest_ago_and_only_its_own(
+    queue, folder, monkeypatch
+):
+    async def use(value):
+        cpu._loaded.clear()
+        assert await queue.launch_reduce(constant((value,)), 1) == value
+
+    await use(0)
+    (favourite,) = folder.iterdir()
+    (folder / "notes.txt").write_bytes(bytes(10**6))
+    size = max(favourite.stat().st_size, 512 * favourite.stat().st_blocks)
+    monkeypatch.setattr(cache, "MAX_BYTES", int(3.5 * size))
+    written = favourite.stat().st_ino
+    for value in range(1, 6):
+        await use(value)
+        await use(0)
+        assert 2 <= len(entries(folder)) <= 4
+    assert entries(folder)[favourite.name] == written and "notes.txt" in entries(folder)
+
+
+async def test_another_release_has_entries_of_its_own(queue, folder, monkeypatch):
+    await queue.compile(constant((5,)))
+    read = Path.read_bytes
+    monkeypatch.setattr(
+        Path, "read_bytes", lambda path: read(path).replace(aa.__version__.encode(), b"0")
+    )
+    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
+    await queue.compile(constant((5,)))
+    assert len(entries(folder)) == 2
+
+
+async def test_what_uses_an_extension_of_numbas_is_not_cached(queue, folder):
+    from numba import types
+    from numba.extending import overload, overload_method
+
+    overload(np.real_if_close)(lambda x: lambda x: 2 * x)
+    overload_method(types.Array, "doubled_size")(lambda x: lambda x: 2 * x.size)
+    assert await queue.launch_reduce(aa.kernel(lambda i: np.real_if_close(1.5)), 1) == 3
+    kernel = aa.kernel(lambda i, x: x.doubled_size())
+    assert await queue.launch_reduce(kernel, 1, queue.empty(2)) == 4
+    assert not folder.exists()
+
+
+async def test_a_batch_of_one_warms_up_for_any_batch(queue, folder):
+    kernel = aa.kernel(lambda row, x: x[row, 0])
+    for batch in (1, 2):
+        assert await queue.launch_reduce(kernel, batch, queue.full((batch, 384), 1.0)) == batch
+    assert len(entries(folder)) == 1
+
+
+def test_a_kernel_that_is_dropped_gives_back_its_code(queue):
+    def loaded():
+        queue.marker().wait()
+        if queue.device.kind == "cpu":
+            maps = Path("/proc/self/maps").read_text()
+            spans = re.findall(r"(\w+)-(\w+) r-xp 00000000 00:00 0 ", maps)
+            return sum(int(end, 16) - int(start, 16) for start, end in spans) // mmap.PAGESIZE
+        return pytest.importorskip("cudasim").counts()["live_modules"]
+
+    kernels = [constant((value,)) for value in (101, 102, 103)]
+    assert [queue.launch_reduce(kernel, 1).wait() for kernel in kernels] == [101, 102, 103]
+    before = loaded()
+    kernels.clear()
+    gc.collect()
+    eventually(lambda: loaded() <= before - 3)
+
+
+def test_a_kernel_is_pickled_by_its_name_or_that_of_its_function():
+    assert pickle.loads(pickle.dumps(add)) is add
+    copy = pickle.loads(pickle.dumps(aa.kernel(entries, boundscheck=False)))
+    assert (copy.py_func, copy.boundscheck) == (entries, False)
 
 
 async def test_kernels_work_without_a_usable_cache_folder(queue, folder):

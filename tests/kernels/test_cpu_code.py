@@ -21,14 +21,13 @@ def optimised(monkeypatch):
         modules.append(optimise(*args))
         return modules[-1]
 
-    def ir_of(function, *args):
+    def ir_of(function, *args, **options):
         with aa.Queue("cpu") as queue:
-            queue.compile(aa.kernel(function), *args).wait()
+            queue.compile(aa.kernel(function, **options), *args).wait()
         return str(modules[-1])
 
     monkeypatch.setattr(cpu, "_optimised", keep)
     monkeypatch.setattr(cache, "key_for", lambda *args: None)
-    monkeypatch.delenv("ASYNCACCEL_CHECK", raising=False)
     return ir_of
 
 
@@ -51,7 +50,12 @@ def window(index, u, v):
     v[i, j] = total
 
 
-@pytest.mark.parametrize("function", [update_and_dot, wide_stencil, window])
+def guarded(index, u, v):
+    i, j = index
+    v[i, j] = u[i, j] + (u[i, j - 1] if j > 0 else 0.0)
+
+
+@pytest.mark.parametrize("function", [update_and_dot, wide_stencil, window, guarded])
 def test_loops_over_neighbours_are_vectorised_without_gathers(optimised, function):
     code = optimised(function, np.empty((2, 2)), np.empty((2, 2)))
     assert VECTOR_SUM.search(code)
@@ -62,7 +66,8 @@ def test_an_index_from_an_array_is_wrapped_around_by_a_branch(optimised):
     def gather(i, ids, x, y):
         y[i] = x[ids[i]]
 
-    assert "call i64 asm" in optimised(gather, np.empty(2, np.int32), np.empty(2), np.empty(2))
+    args = np.empty(2, np.int32), np.empty(2), np.empty(2)
+    assert "call i64 asm" in optimised(gather, *args, boundscheck=False)
 
 
 STEP = 2

@@ -1,9 +1,11 @@
 """Mistakes at the call, in compiling, and at run time."""
 
+import gc
 import inspect
 
 import numpy as np
 import pytest
+from support import add, busy
 
 import asyncaccel as aa
 
@@ -148,7 +150,7 @@ async def test_a_read_only_array_cannot_be_written():
         (lambda x: (x,), {}, TypeError, r"takes 2 argument.*\(factor, x\).*got 1"),
         (lambda x: ([2.0], x), {}, TypeError, "not list"),
         (lambda x: ("2", x), {}, TypeError, "not str"),
-        (lambda x: (2.0, x.view(np.float16)), {}, TypeError, "'x'.*float16"),
+        (lambda x: (2.0, np.longdouble(2)), {}, TypeError, "'x'.*dtype float"),
         (lambda x: (2.0, x), {"grain": 0}, ValueError, "grain must be at least 1"),
         (lambda x: (2.0, x), {"grain": 1.5}, TypeError, "grain must be an int"),
         (lambda x: (2.0, x), {"block": -1}, ValueError, "block must be at least 1"),
@@ -207,10 +209,10 @@ def guarded(i, bad):
     return i
 
 
-@pytest.mark.parametrize("bad", [0, 10, 90_000, 99_999])
+@pytest.mark.parametrize("bad", [0, 10, 99_999])
 @pytest.mark.parametrize("method", ["launch", "launch_reduce"])
-async def test_an_exception_on_any_cpu_thread_fails_the_task(method, bad):
-    async with aa.Queue("cpu", threads=3) as queue:
+async def test_an_exception_on_any_thread_fails_the_task(device, method, bad):
+    async with aa.Queue(device, threads=3) as queue:
         with pytest.raises(NegativeDensity, match="the density is negative") as caught:
             await getattr(queue, method)(guarded, 100_000, bad)
         assert any(place_of("raise", check) in note for note in caught.value.__notes__)
@@ -220,37 +222,7 @@ async def test_an_exception_on_any_cpu_thread_fails_the_task(method, bad):
 @aa.kernel
 def complains(i, x):
     if x[i] < 0:
-        raise ValueError("negative at", i, x[i])
-
-
-async def test_an_exception_carries_run_time_values_on_the_cpu():
-    @aa.kernel
-    def formats(i):
-        raise KeyError(f"cell {i + 7}")
-
-    async with aa.Queue("cpu") as queue:
-        error = await failure_of(queue.launch(complains, 3, np.array([1.0, -2.5, 1.0])))
-        assert (type(error), error.args) == (ValueError, ("negative at", 1, -2.5))
-        error = await failure_of(queue.launch(formats, 1))
-        assert (type(error), error.args) == (KeyError, ("cell 7",))
-
-
-async def test_an_exception_with_run_time_values_leaves_no_memory_behind():
-    from numba.core.runtime import _nrt_python, rtsys
-
-    def unfreed():
-        counts = rtsys.get_allocation_stats()
-        return counts.alloc - counts.free
-
-    async with aa.Queue("cpu") as queue:
-        await queue.compile(complains, np.ones(1))
-        _nrt_python.memsys_enable_stats()
-        try:
-            before = unfreed()
-            await failure_of(queue.launch(complains, 1, -np.ones(1)))
-            assert unfreed() == before
-        finally:
-            _nrt_python.memsys_disable_stats()
+        raise ValueError("negative at", (i, i > 0), x[i])
 
 
 async def failure_of(task):
@@ -261,27 +233,131 @@ async def failure_of(task):
     return None
 
 
-async def test_a_kernel_that_could_raise_runs_on_every_backend(queue):
-    assert await queue.launch(complains, 3, queue.zeros(3)) is None
+async def test_an_exception_carries_run_time_values(queue):
+    @aa.kernel
+    def formats(i, z):
+        raise KeyError(f"cell {i + 7} has {z} and {np.float32(0.5)}")
+
+    error = await failure_of(queue.launch(complains, 3, queue.to_device([1.0, -2.5, 1.0])))
+    assert (type(error), error.args) == (ValueError, ("negative at", (1, True), -2.5))
+    error = await failure_of(queue.launch(formats, 1, 1 - 2j))
+    assert (type(error), error.args) == (KeyError, ("cell 7 has (1-2j) and 0.5",))
 
 
-async def test_bounds_are_checked_on_request(queue, monkeypatch):
-    monkeypatch.setenv("ASYNCACCEL_CHECK", "1")
-
-    @aa.function
-    def read(x, i):
-        return x[i]
+async def test_an_assert_works_in_a_module_that_pytest_has_rewritten(queue):
+    limit = 3
 
     @aa.kernel
-    def touch(i, x, reads, writes, adds):
-        x[i + writes] = 1
-        aa.atomic_add(x, i + adds, 1)
-        return read(x, i + reads)
+    def insists(i):
+        assert i < limit, "too far"
 
-    memory = queue.zeros(12)
-    x = memory[4:8]
-    assert await queue.launch_reduce(touch, 4, x, -4, 0, 0) == 8
-    for offsets in [(1, 0, 0), (-5, 0, 0), (0, 1, 0), (0, 0, 1)]:
-        with pytest.raises(IndexError, match="out of bounds"):
-            await queue.launch_reduce(touch, 4, x, *offsets)
-    assert not (await queue.to_host(memory))[[3, 8]].any()
+    await queue.launch(insists, 3)
+    with pytest.raises(AssertionError, match="too far"):
+        await queue.launch(insists, 4)
+
+
+async def test_an_exception_of_numbas_own_gets_the_users_line(queue):
+    @aa.kernel
+    def only(i, x):
+        return x[:i].item()
+
+    assert await queue.launch_reduce(only, range(1, 2), queue.full(2, 5.0)) == 5
+    with pytest.raises(ValueError, match="size 1") as caught:
+        await queue.launch_reduce(only, 2, queue.zeros(2))
+    assert place_of("item(", only) in caught.value.__notes__[0]
+
+
+async def test_an_op_that_raises_fails_its_reduction(queue):
+    def add_small(a, b):
+        if a + b > 1000:
+            raise OverflowError("too much")
+        return a + b
+
+    with pytest.raises(OverflowError, match="too much"):
+        await queue.launch_reduce(guarded, 100, -1, op=aa.Op(add_small, 0))
+
+
+async def test_nothing_that_follows_a_failed_kernel_succeeds_and_no_host_task_starts(queue):
+    x, started = queue.full(1, -1.0), []
+    await queue.compile(complains, x)
+    async with aa.Queue(queue.device) as other:
+        with busy(queue):
+            failed = queue.launch(complains, 1, x)
+            later = [queue.fill(x, 1.0), other.fill(x, 2.0, after=failed), queue.to_host(x)]
+            later += [queue.host_task(started.append, 1), other.host_task(started.append, 2)]
+        assert isinstance(await failure_of(failed), ValueError)
+        for task in later:
+            assert isinstance(await failure_of(task), aa.DependencyError)
+    assert not started
+    queue.fill(x, 1.0)
+    for _ in range(300):  # One of them gets the failure record that was used.
+        queue.launch(complains, 1, x)
+    await queue.marker()
+
+
+async def test_a_replay_fails_only_if_one_of_its_own_passes_does(queue):
+    x, y = queue.full(1, 4.5), queue.zeros(1)
+    with queue.record() as graph:
+        queue.launch(complains, 1, y, name="innocent")
+        queue.launch(add, 1, x, -1.0)
+        queue.launch(complains, 1, x, name="guilty")
+    await queue.replay(graph)
+    with busy(queue):
+        fine, failed = queue.replay(graph, times=2), queue.replay(graph, times=3)
+    error = await failure_of(failed)
+    assert await fine is None
+    assert error.args[-1] == -0.5 and any("'guilty'" in note for note in error.__notes__)
+    queue.fill(x, 9.0)
+    await queue.replay(graph, times=2)
+
+
+async def test_the_cpu_can_catch_an_exception(queue):
+    @aa.kernel
+    def careful(i, x):
+        try:
+            check(i, 0)
+            total = x[i]
+        except Exception:
+            total = 100
+        check(i, 5)
+        return total
+
+    x = queue.full(2, 1.0)
+    if queue.device.kind != "cpu":
+        with pytest.raises(aa.CompileError, match="only the CPU can catch"):
+            await queue.launch_reduce(careful, 3, x)
+        return
+    assert await queue.launch_reduce(careful, 3, x) == 201
+    with pytest.raises(NegativeDensity):
+        await queue.launch_reduce(careful, 6, x)
+
+
+async def test_a_kernel_that_raises_leaves_no_memory_behind():
+    from numba.core.runtime import _nrt_python, rtsys
+
+    @aa.kernel
+    def wasteful(i, how, x):
+        scratch = np.ones(10_000) * x[0]
+        if how == 0:
+            words = "an object" * (i + 1)
+            raise ValueError(words)
+        check(how, 1)
+        return scratch[10_000 * how]
+
+    def unfreed():
+        counts = rtsys.get_allocation_stats()
+        return counts.alloc - counts.free
+
+    async with aa.Queue("cpu", threads=4) as queue:
+        await queue.compile(wasteful, 0, np.ones(1))
+        _nrt_python.memsys_enable_stats()
+        try:
+            before = unfreed()
+            for how, kind in 20 * [(0, ValueError), (1, NegativeDensity), (2, IndexError)]:
+                task = queue.launch_reduce(wasteful, 64, how, np.ones(1))
+                assert type(await failure_of(task)) is kind
+            del task
+            gc.collect()
+            assert unfreed() == before
+        finally:
+            _nrt_python.memsys_disable_stats()

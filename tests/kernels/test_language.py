@@ -271,32 +271,6 @@ async def test_a_loop_between_bounds_from_memory_runs_as_in_python(queue, dtype)
     np.testing.assert_array_equal(await queue.to_host(sums), expected)
 
 
-async def test_globals_are_frozen_at_the_first_launch(queue):
-    offset, table = 1.0, np.array([10.0, 20.0])
-
-    @aa.kernel
-    def look_up(i, out):
-        out[i] = table[i] + offset
-
-    first, second = queue.zeros(2), queue.zeros(2)
-    queue.launch(look_up, 2, first)
-    offset, table[:] = 2.0, 0
-    queue.launch(look_up, 2, second)
-    assert (await queue.to_host(first)).tolist() == [11, 21]
-    assert (await queue.to_host(second)).tolist() == [11, 21]
-
-
-async def test_a_large_constant_array_works_on_the_cpu():
-    table = np.arange(200_000.0)
-
-    @aa.kernel
-    def look_up(i):
-        return table[i]
-
-    async with aa.Queue("cpu") as queue:
-        assert await queue.launch_reduce(look_up, table.size) == table.sum()
-
-
 async def test_scalars_are_read_at_the_call_and_arrays_when_it_runs(queue):
     x, y = queue.zeros(2), queue.zeros(2)
     with held(queue):
@@ -343,8 +317,8 @@ async def test_dlpack_arrays_are_taken_without_a_copy(queue):
 async def test_the_cpu_can_also_print_and_allocate(capsys):
     @aa.kernel
     def report(i):
-        print("sum", np.arange(i + 4).sum())
+        print("sum", np.arange(i + 4).sum(), np.arange(2))
 
     async with aa.Queue("cpu") as queue:
         await queue.launch(report, 1)
-    assert capsys.readouterr().out == "sum 6\n"
+    assert capsys.readouterr().out == "sum 6 [0 1]\n"

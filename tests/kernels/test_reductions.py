@@ -189,7 +189,7 @@ async def test_out_of_the_wrong_size_is_never_written(queue):
         (float, (aa.SUM, aa.MIN), None, ValueError, "returns 1 value.*op= has 2"),
         (float, (aa.SUM, aa.MIN), float, ValueError, "out= has 1 elements"),
         (float, aa.SUM, np.int64, TypeError, "does not fit out="),
-        (float, aa.SUM, np.float16, TypeError, "float16"),
+        (float, aa.SUM, np.dtype("f8, f8"), TypeError, "cannot have dtype"),
         (complex, aa.MAX, None, TypeError, "real and imaginary"),
         (float, aa.Op(lambda a, b: None, 0), None, aa.CompileError, "must return a number"),
         (float, aa.Op(lambda a, b: a.upper(), 0), None, aa.CompileError, "upper"),

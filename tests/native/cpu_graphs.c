@@ -44,7 +44,7 @@ static int64_t add_partials(const void *words, int64_t chunks, int64_t stride, v
     return 0;
 }
 
-static aa_routine plain = {visit, NULL, 0, -1}, summing = {visit, add_partials, sizeof(int64_t), -1};
+static aa_routine plain = {visit, NULL, 0, -1, false}, summing = {visit, add_partials, sizeof(int64_t), -1, false};
 
 static void *withdraw_soon(void *launch) {
     nap(500);

@@ -40,7 +40,7 @@ static int64_t add_partials(const void *words, int64_t chunks, int64_t stride, v
     return 0;
 }
 
-static aa_routine summing = {add_indices, add_partials, sizeof(int64_t), -1};
+static aa_routine summing = {add_indices, add_partials, sizeof(int64_t), -1, false};
 static aa_worker *workers[WORKERS];
 static pthread_mutex_t reaping = PTHREAD_MUTEX_INITIALIZER; /* stands in for the graph's lock */
 

@@ -215,9 +215,7 @@ def test_a_replay_whose_steps_have_all_started_is_not_withdrawn(queue):
     assert replay.wait() is None
 
 
-def test_checked_bounds_stop_a_replay(device, monkeypatch):
-    monkeypatch.setenv("ASYNCACCEL_CHECK", "1")
-
+def test_an_index_out_of_bounds_stops_a_replay(device):
     @aa.kernel
     def poke(i, x):
         x[int(x[0])] += 0
@@ -227,9 +225,11 @@ def test_checked_bounds_stop_a_replay(device, monkeypatch):
         with queue.record() as graph:
             queue.launch(add, 1, x, 1.0)
             queue.launch(poke, 1, x)
-        with pytest.raises(IndexError, match="in pass 3 of 9"):
+        # A GPU runs the passes that it has been given, and cannot tell which of them failed.
+        where = "pass 3" if device.kind == "cpu" else "one of the passes 1 to 9"
+        with pytest.raises(IndexError, match=rf"(?s)index 3 is.*'poke'.* in {where} of 9"):
             queue.replay(graph, times=9).wait()
-        assert queue.to_host(x).wait()[0] == 3
+        assert queue.to_host(x).wait()[0] == (3 if device.kind == "cpu" else 9)
 
 
 def test_an_exception_ends_a_program_in_the_middle_of_a_replay(device):

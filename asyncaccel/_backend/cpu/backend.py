@@ -19,6 +19,7 @@ from ..._array import Array, ArrayRef
 from ..._kernel import Op
 from ..._native import CpuExecutor, CpuGraphLaunch, LaunchConfig, Template, Work
 from ..._task import Executor, HostCall, Operation
+from ..._task.environment import is_switched_on
 from ..._task.threads import host_threads
 from ..checks import clamped_priority
 from ..device import PITCH_BYTES, Backend, ExecutorPool, MemoryInfo
@@ -70,12 +71,17 @@ class CpuBackend(Backend):
         where = placement()
         share = default_threads(where)
         _native.set_own_cores(share * where.ranks_per_process)
-        return CpuExecutor(self, clamped_priority(priority), threads or share)
+        return self._executor(clamped_priority(priority), threads or share)
 
     def open_pool(self, width: int | None, threads: int | None) -> ExecutorPool:
         # Never a width of 1 unasked: a short task must be able to pass a long one.
         share = default_threads(placement())
-        return ExecutorPool(CpuExecutor(self, 0, threads or share, width or max(2, share)))
+        return ExecutorPool(self._executor(0, threads or share, width or max(2, share)))
+
+    def _executor(self, priority: int, threads: int, width: int = 1) -> CpuExecutor:
+        executor = CpuExecutor(self, priority, threads, width)
+        executor.interprets = is_switched_on("ASYNCACCEL_INTERPRET")
+        return executor
 
     def memory_info(self) -> MemoryInfo:
         page = os.sysconf("SC_PAGE_SIZE")
@@ -119,7 +125,7 @@ class CpuBackend(Backend):
     ) -> Array:
         return np.ndarray(shape, dtype, array, 0, strides)
 
-    def lower_launch(self, config: LaunchConfig) -> Template:
+    def lower_launch(self, config: LaunchConfig) -> Template | Operation:
         return lowering.lower_launch(config)
 
     def lower_copy(

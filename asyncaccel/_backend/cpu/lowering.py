@@ -12,16 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import _native
-from ..._array import ArrayRef, View
+from ..._array import ArrayRef, View, is_array, undeclared
 from ..._array.layout import Axis, copy_axes
 from ..._kernel import Op
+from ..._kernel.access import Access
 from ..._kernel.cpu import CpuCode
 from ..._kernel.extents import Faces, Irregular
+from ..._kernel.frozen import rebuild_tuple
+from ..._kernel.interpreter import indices_of, interpret
 from ..._kernel.planning import plan_extent
 from ..._kernel.spec import KernelSpec
 from ..._native import CpuCommand, LaunchConfig, Scratch, Template
 from ..._task import HostCall, Operation
-from ..lowering import TOTALS_WORD, KernelLowering, Placed
+from ..lowering import TOTALS_WORD, KernelLowering, Placed, checked_options, spec_of
 from ..numbers import codes_for
 
 #: Chunks of this size are worth a thread of their own.
@@ -29,14 +32,16 @@ _CHUNK_BYTES = 1 << 18
 
 
 class _Loaded:
-    def __init__(self, spec: KernelSpec, hidden_params: tuple[Any, ...]) -> None:
-        code = CpuCode(spec, hidden_params)
+    def __init__(self, spec: KernelSpec) -> None:
+        code = CpuCode(spec)
         self.reduction = code.reduction
         partial_bytes = 0 if code.reduction is None else code.reduction.record.itemsize
         self.routine = _native.Routine(code.chunk, code.merge, partial_bytes, code)
 
 
-def lower_launch(config: LaunchConfig) -> Template:
+def lower_launch(config: LaunchConfig) -> Template | Operation:
+    if config.executor.interprets:
+        return _Interpreted(config)
     place = partial(_place, config.executor.threads)
     lowering = KernelLowering(config, "cpu", _Loaded, place)
     if isinstance(config.extent, Faces):
@@ -64,7 +69,51 @@ def _build(lowering: KernelLowering[_Loaded]) -> Template:
         scratch=scratch,
         decode=decode,
         reduction=code.reduction if lowering.is_partial else None,
+        is_reusable=lowering.is_reusable,
     )
+
+
+class _Interpreted(HostCall):
+    """A kernel that runs as plain Python, on a host thread."""
+
+    def __init__(self, config: LaunchConfig) -> None:
+        checked_options(config)
+        self._spec, self._arrays, self._is_partial = (
+            spec_of(config),
+            config.arrays,
+            config.is_partial,
+        )
+        self._out = config.out and config.out.owner
+        adopted = iter(undeclared(config.arrays[self._out is not None :]))
+
+        def as_numpys(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return rebuild_tuple(value, list(map(as_numpys, value)))
+            return next(adopted) if is_array(undeclared(value)) else value
+
+        args, captured = as_numpys(config.args), list(map(as_numpys, config.captured))
+        super().__init__(partial(self._run, indices_of(config.extent), args, captured))
+
+    @property
+    def label(self) -> str:
+        return self._spec.name
+
+    def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        written = (True,) * (self._out is not None) + Access(self._spec).written
+        return _native.split_operands(self._arrays, written)
+
+    def _run(self, *call: Any) -> object:
+        if (result := interpret(self._spec, *call)) is None:
+            return None
+        reduction, totals = result
+        if self._is_partial:
+            return reduction, reduction.parts(totals)
+        if self._out is None:
+            return reduction.values(totals)
+        reduction.check_out_size(self._out.size)
+        reduction.check_out_dtype(self.label, self._out.dtype)
+        self._out.flat = reduction.values(totals)
+        return self._out
 
 
 def lower_copy(

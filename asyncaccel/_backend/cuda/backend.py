@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ... import _native
 from ..._array import Array, ArrayRef
 from ..._kernel import Kernel, Op
-from ..._native import LaunchConfig, Template
+from ..._native import Captures, LaunchConfig, Template
 from ..._task import Executor, Operation
 from ..cpu.lowering import HostThreadCopy
 from ..device import Backend, MemoryInfo
@@ -123,6 +123,9 @@ class CudaBackend(Backend):
         whole = array.dtype.itemsize if is_cpp and array.dtype.kind == "c" else None
         check_aligned(array.owner, array.pointer, whole)
         return array
+
+    def with_host_copies(self, captures: Captures, values: list[Any]) -> list[Any]:
+        return launch.with_host_copies(self, captures, values)
 
     def lower_launch(self, config: LaunchConfig) -> Template:
         is_ours = isinstance(config.kernel, Kernel) or config.ops is not None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
-
 from ..._errors import DeviceError
 from ..device import Backend
 
@@ -33,8 +31,6 @@ def find_backends() -> list[Backend]:
         raise DeviceError(f"CuPy does not work ({str(error).strip()}); {_INSTALL}") from None
     if not count:
         raise DeviceError("the driver sees no GPU; check CUDA_VISIBLE_DEVICES")
-    if find_spec("numba_cuda") is None:
-        raise DeviceError(f"numba-cuda, which compiles kernels, is missing; {_INSTALL}")
 
     from .backend import open_backends
 

@@ -21,6 +21,7 @@ from . import driver, staging
 
 #: Every GPU that the process sees, by its number.
 gpus: list[Gpu] = []
+_RECORDS_AT_A_TIME = 128
 
 
 class _Current:
@@ -67,6 +68,7 @@ class Gpu(_native.Context):
         self._scratch_pool = cupy.cuda.MemoryPool()
         #: Scratch of reductions that have ended, by whether it is pinned, its length and its dtype.
         self._spare_scratch: dict[tuple[bool, int, np.dtype[Any]], list[Array]] = {}
+        self._spare_records: list[Array] = []
 
     def retain(self) -> int:
         return int(driver.call(driver.api.cuDevicePrimaryCtxRetain, self.index))
@@ -78,7 +80,7 @@ class Gpu(_native.Context):
     def fault_error(self) -> DeviceError:
         return DeviceError(
             f"cuda:{self.index} has faulted: {self.fault}. It cannot be used again by this "
-            "process; ASYNCACCEL_CHECK=1 on the CPU, or compute-sanitizer, finds bad indices"
+            "process; compute-sanitizer finds bad addresses in kernels that do not check theirs"
         )
 
     @cached_property
@@ -135,6 +137,17 @@ class Gpu(_native.Context):
         allocate = partial(self.pinned if is_pinned else self.scratch, (length,), dtype)
         spares = self._spare_scratch.setdefault((is_pinned, length, dtype), [])
         return _native.Scratch(word, allocate, spares)
+
+    def failure_record(self, word: int) -> _native.Scratch:
+        """Page-locked, so that a task's end is followed by a look at it and not by a copy."""
+        return _native.Scratch(word, self._new_record, self._spare_records)
+
+    def _new_record(self) -> NDArray[Any]:
+        """Page-locking memory is slow, so they are made many at a time."""
+        records = self.pinned((_RECORDS_AT_A_TIME, _native.RECORD_WORDS), np.dtype(np.int64))
+        records[...] = 0
+        self._spare_records.extend(records[1:])
+        return records[0, :]
 
     def allocate(
         self, malloc: Callable[[int], Any], shape: tuple[int, ...], dtype: np.dtype[Any]

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from sys import is_finalizing
 
+import numpy as np
+
 from ..._errors import DeviceError
-from ..._native import GraphCommand, Template, Work
+from ..._native import RECORD_NODE, RECORD_WORDS, GraphCommand, Template, Work
 from ..._task import graph
 from ..._task.progress_thread import progress_thread
 from ..device_graph import DeviceGraph, GraphNode, NodeError
@@ -32,22 +34,51 @@ class CudaGraph(DeviceGraph):
         # Each node may take the room of a launch in the stream.
         calls = min(sum(node.work.calls for node in nodes), _CALLS_PER_TASK)
         self.most_passes = min(_CALLS_PER_TASK // max(calls, 1), _LAUNCHES_PER_TASK)
-        commands = []
+        self._gpu, self._nodes, self._can_fail = gpu, nodes, False
+        self._commands: list[GraphCommand] = []
         if calls:
+            self._can_fail = any(node.work.can_fail() for node in nodes)
+            record = gpu.scratch((RECORD_WORDS,), np.dtype(np.int64)) if self._can_fail else None
+            address = 0 if record is None else record.data.ptr
             with gpu.current():
-                executable = _build(gpu, nodes)
-            commands = [GraphCommand(executable.handle, calls, _InUse(executable, nodes))]
-        self._template = Template("graph launch", commands)
+                executable = _build(gpu, nodes, address)
+            owner = _InUse(executable, (nodes, record))
+            self._commands = [GraphCommand(executable.handle, calls, address, owner)]
+        self._template = Template("graph launch", self._commands)
 
     def launch(self, passes: int, priority: int) -> Work:
-        return Work(self._template, passes)
+        if not self._can_fail:
+            return Work(self._template, passes)
+        failure, scratch = _Failure(self._nodes), [self._gpu.failure_record(1)]
+        template = Template("graph launch", self._commands, scratch=scratch, explain=failure)
+        return Work(template, passes)
+
+    def culprit(self, launch: Work) -> tuple[int, int | None] | None:
+        failure = launch.template.explain
+        if isinstance(failure, _Failure) and failure.position is not None:
+            return failure.position, None  # all passes ran, as a stream cannot stop
+        return None
+
+
+class _Failure:
+    """Explains the record of one launch of a graph, and remembers which node filled it in."""
+
+    def __init__(self, nodes: Sequence[GraphNode]) -> None:
+        self._nodes = nodes
+        self.position: int | None = None
+
+    def __call__(self, record: tuple[int, ...]) -> BaseException:
+        self.position = record[RECORD_NODE]
+        explain = self._nodes[self.position].work.template.explain
+        assert explain is not None
+        return explain(record)
 
 
 class _InUse:
     """Keeps the memory and modules that a graph refers to, and has it destroyed off the loop."""
 
-    def __init__(self, executable: _Executable, nodes: Sequence[GraphNode]) -> None:
-        self._executable, self._nodes = executable, nodes
+    def __init__(self, executable: _Executable, used: object) -> None:
+        self._executable, self._used = executable, used
         self._discard = progress_thread.deferred_frees.append
 
     def __del__(self) -> None:
@@ -67,20 +98,20 @@ class _Executable:
                 api.cuGraphExecDestroy(self.handle)
 
 
-def _build(gpu: Gpu, nodes: Sequence[GraphNode]) -> _Executable:
+def _build(gpu: Gpu, nodes: Sequence[GraphNode], record: int) -> _Executable:
     for _ in range(_CAPTURE_ATTEMPTS - 1):
         try:
-            return _build_once(gpu, nodes)
+            return _build_once(gpu, nodes, record)
         except (NodeError, DriverError) as error:
             cause = error.error if isinstance(error, NodeError) else error
             if code_of(cause) != api.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED:
                 raise
-    return _build_once(gpu, nodes)
+    return _build_once(gpu, nodes, record)
 
 
-def _build_once(gpu: Gpu, nodes: Sequence[GraphNode]) -> _Executable:
+def _build_once(gpu: Gpu, nodes: Sequence[GraphNode], record: int) -> _Executable:
     with ExitStack() as cleanup:
-        capture = _Capture(cleanup)
+        capture = _Capture(cleanup, record)
         captured = capture.run(nodes)
         cleanup.callback(api.cuGraphDestroy, captured)
         # Otherwise all nodes have the priority of the stream that the graph is launched on.
@@ -89,6 +120,8 @@ def _build_once(gpu: Gpu, nodes: Sequence[GraphNode]) -> _Executable:
         executable = _Executable(gpu, int(call(api.cuGraphInstantiate, captured, flags)))
         # This spares the first launch the upload, which it would do on the submitting thread.
         call(api.cuGraphUpload, executable.handle, capture.origin)
+        if record:
+            call(api.cuMemsetD32Async, record, 0, 2 * RECORD_WORDS, capture.origin)
         call(api.cuStreamSynchronize, capture.origin)
         return executable
 
@@ -96,8 +129,8 @@ def _build_once(gpu: Gpu, nodes: Sequence[GraphNode]) -> _Executable:
 class _Capture:
     """Lays a graph out on streams. A node goes on behind one that it follows, or else forks."""
 
-    def __init__(self, cleanup: ExitStack) -> None:
-        self._cleanup = cleanup
+    def __init__(self, cleanup: ExitStack, record: int) -> None:
+        self._cleanup, self._record = cleanup, record
         self.origin = self._new_stream(0)
         #: For each priority, the streams and the last node of each; the least recent comes first.
         self._branches: defaultdict[int, dict[int, int]] = defaultdict(dict)
@@ -123,7 +156,7 @@ class _Capture:
                 if other != stream:
                     call(api.cuStreamWaitEvent, stream, event, 0)
             try:
-                work.enqueue(stream)
+                work.enqueue(stream, self._record, position)
             except Exception as error:
                 raise NodeError(position, error) from None
             self._placed.append((stream, self._mark(stream)))

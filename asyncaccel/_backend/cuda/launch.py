@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -12,19 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import _native
-from ..._array import Array, array_ref
-from ..._kernel.cuda import exception_for, kernel_ptx
+from ..._array import Array, array_ref, is_array
+from ..._kernel.cuda import CudaCode
 from ..._kernel.cuda_abi import Header, Stage
-from ..._kernel.extents import LIMIT, Irregular
+from ..._kernel.extents import Irregular
 from ..._kernel.frozen import rebuild_tuple
 from ..._kernel.planning import plan_extent
 from ..._kernel.spec import KernelSpec
-from ..._native import KernelCommand, LaunchConfig, Scratch, Template
-from ..grid import MAX_BLOCKS
+from ..._native import Captures, HostCopy, LaunchConfig, LoopCommand, Scratch, Template
+from ..._task import BackgroundInit
 from ..lowering import TOTALS_WORD, KernelLowering, Placed
 from . import driver
 from .gpu import Gpu
-from .modules import largest_block, load_ptx
+from .modules import largest_block, libdevice, load_ptx
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
@@ -40,12 +39,14 @@ _AT = {field: 8 * position for position, field in enumerate(Header._fields)}
 
 
 class _Loaded:
-    def __init__(self, gpu: Gpu, spec: KernelSpec, hidden_params: tuple[Any, ...]) -> None:
-        ptx = kernel_ptx(spec, hidden_params, gpu.capability)
-        self.function = load_ptx(gpu, ptx)
-        self.largest_block = largest_block(gpu, self.function)
-        self.reduction = ptx.reduction
-        self.checked = spec.checked
+    def __init__(self, gpu: Gpu, spec: KernelSpec) -> None:
+        self.code = code = CudaCode(spec, gpu.capability, libdevice)
+        self.reduction, self.entries = code.reduction, code.entries
+        self.module = module = load_ptx(gpu, code.ptx)
+        self.checked = module.function(self.entries.checked)
+        self.proved = module.function(self.entries.proved) if self.entries.proved else 0
+        functions = filter(None, (self.checked, self.proved))
+        self.largest_block = min(largest_block(gpu, function) for function in functions)
 
 
 def lower_launch(backend: CudaBackend, config: LaunchConfig) -> Template:
@@ -63,7 +64,7 @@ class _Builder:
     def __init__(self, gpu: Gpu, lowering: KernelLowering[_Loaded]) -> None:
         self._gpu, self._lowering, self._code = gpu, lowering, lowering.code()
         self._block = min(lowering.block or _BLOCK, self._code.largest_block)
-        self._status_word, self._partials_word = lowering.word_count, lowering.word_count + 1
+        self._partials_word, self._record_word = lowering.word_count, lowering.word_count + 1
         self._scratch: list[Scratch] = []
         plan = self._plan = lowering.plan()
         #: None stands for all of a call's count, which only the call knows.
@@ -73,18 +74,20 @@ class _Builder:
 
     def template(self) -> Template:
         lowering, reduction = self._lowering, self._code.reduction
-        decode: Callable[..., object] | None = None
+        decode = None
         if reduction is not None and lowering.out_size is None:
             # The GPU writes straight into page-locked memory, which saves a copy.
-            length, dtype, read = lowering.totals(reduction)
+            length, dtype, decode = lowering.totals(reduction)
             self._scratch.append(
                 self._gpu.small_scratch(TOTALS_WORD, length, dtype, is_pinned=True)
             )
-            decode = partial(_of_first, read)
-        commands = self._sweeps() if reduction is None else self._reduce(reduction.record.itemsize)
-        if self._code.checked:
-            self._scratch.append(Scratch(self._status_word, partial(_new_status, self._gpu)))
-            decode = partial(_check_status, lowering.label, decode)
+        if reduction is None:
+            commands = [self._command(phase) for phase in self._phases]
+        else:
+            commands = self._reduce(reduction.record.itemsize)
+        can_fail = self._code.entries.checked_can_fail
+        if can_fail:
+            self._scratch.append(self._gpu.failure_record(self._record_word))
         return Template(
             lowering.label,
             commands,
@@ -92,19 +95,11 @@ class _Builder:
             constants=lowering.constants(),
             scratch=self._scratch,
             decode=decode,
-            fails_late=self._code.checked,
+            explain=self._code.code.exception if can_fail else None,
+            is_reusable=lowering.is_reusable,
         )
 
-    def _sweeps(self) -> list[KernelCommand]:
-        per_block = min(self._block * (self._lowering.grain or 1), LIMIT)
-        return [
-            self._command(None, MAX_BLOCKS, per_block=per_block)
-            if phase is None
-            else self._command(phase, min(-((phase[0] - phase[1]) // per_block), MAX_BLOCKS))
-            for phase in self._phases
-        ]
-
-    def _reduce(self, total_bytes: int) -> list[KernelCommand]:
+    def _reduce(self, total_bytes: int) -> list[LoopCommand]:
         per_block = self._block * (self._lowering.grain or _REDUCTION_GRAIN)
         # The template serves all counts up to this one. A block without indices gives the identity.
         most = 1 << (max(self._lowering.count, 1) - 1).bit_length()
@@ -126,66 +121,81 @@ class _Builder:
     def _command(
         self,
         phase: tuple[int, int] | None,
-        blocks: int,
+        blocks: int = 0,
         stage: Stage = Stage.SWEEP_TO_PARTIAL,
         *,
-        per_block: int = 0,
         partials_at: int | None = None,
-    ) -> KernelCommand:
+    ) -> LoopCommand:
+        lowering, code, entries = self._lowering, self._code, self._code.entries
         begin, end = phase or (0, 0)
-        header = Header(begin, end, 0, stage, partials_at or 0).words()
-        argument_bytes = 8 * (self._lowering.word_count - 1)
+        header = Header(begin, end, stage=stage, partials=partials_at or 0).words()
+        argument_bytes = 8 * (lowering.word_count - 1)
         moves = [(1, len(header), argument_bytes)]
         if phase is None:
             moves.append((0, _AT["end"], 8))
-        if self._code.checked:
-            moves.append((self._status_word, _AT["status"], 8))
+        if entries.checked_can_fail:
+            moves.append((self._record_word, _AT["record"], 16))  # and the node
         if partials_at is not None:
             moves.append((self._partials_word, _AT["partials"], _native.ADD_WORD))
-        return KernelCommand(
-            self._code.function,
-            (blocks, 1, 1),
-            (self._block, 1, 1),
+        return LoopCommand(
+            code.checked,
+            code.proved if stage == Stage.SWEEP_TO_PARTIAL else 0,
+            entries.proof,
+            entries.proved_can_fail,
+            self._block,
             header + bytes(argument_bytes),
             moves,
-            per_block=per_block,
-            owner=self._plan,
+            blocks=blocks,
+            count=end - begin,
+            size_words=[lowering.extent_word + word for word in entries.size_words],
+            grain=lowering.grain or 1,
+            owner=(code.module, self._plan),
         )
-
-
-def _of_first(decode: Callable[[Any], object], totals: NDArray[Any], *others: Array) -> object:
-    return decode(totals)
-
-
-def _new_status(gpu: Gpu) -> NDArray[Any]:
-    status = gpu.pinned((1,), _WORD)
-    status[0] = 0
-    return status
-
-
-def _check_status(label: str, decode: Callable[..., object] | None, *scratch: Array) -> object:
-    if status := int(scratch[-1][0]):
-        scratch[-1][0] = 0  # a replay runs the same work again
-        raise exception_for(status, label)
-    return decode and decode(*scratch)
 
 
 def _place(backend: CudaBackend, extent: Irregular) -> Placed:
     index_space, phases = plan_extent(extent, None)
 
-    def upload(value: Any) -> Any:
+    def uploaded(value: Any) -> Any:
         if isinstance(value, tuple):
-            return rebuild_tuple(value, [upload(item) for item in value])
+            return rebuild_tuple(value, [uploaded(item) for item in value])
         array = backend.scratch(value.shape, value.dtype)
-        if value.size:
-            addresses = array.data.ptr, array_ref(value).pointer
-            driver.call(driver.api.cuMemcpyAsync, *addresses, value.nbytes, stream.ptr)
+        _upload(backend.gpu, array, value)
         return array
 
-    with backend.gpu.current():
-        stream = cupy.cuda.Stream(non_blocking=True)
-        on_device = upload(index_space)
-        arrived = cupy.cuda.Event(block=True, disable_timing=True)
-        arrived.record(stream)
-        arrived.synchronize()
+    on_device = uploaded(index_space)
     return Placed(_native.pack((on_device,), backend)[1], phases, on_device)
+
+
+def with_host_copies(backend: CudaBackend, captures: Captures, values: list[Any]) -> list[Any]:
+    """A captured host array is copied in the call; but to the GPU only if its bytes changed."""
+
+    def reachable(slot: int, value: Any) -> Any:
+        if not is_array(value):
+            return value
+        array = array_ref(value)
+        if array.device is not None or backend.mapped_pointer(array):
+            return array.owner
+        present = (array.shape, array.dtype, array.owner.tobytes())
+        copy = captures.copies.get((backend, slot))
+        if copy is None or copy.original != present or copy.upload.error is not None:
+            target = backend.scratch(array.shape, array.dtype)
+            data = np.frombuffer(present[-1], np.uint8)
+            upload = BackgroundInit(partial(_upload, backend.gpu, target, data))
+            copy = captures.copies[backend, slot] = HostCopy(present, target, upload)
+        return copy
+
+    return [reachable(slot, value) for slot, value in enumerate(values)]
+
+
+def _upload(gpu: Gpu, target: Array, source: NDArray[Any]) -> bool:
+    """Blocks until the contiguous `source` has arrived."""
+    if source.size:
+        with gpu.current():
+            stream = cupy.cuda.Stream(non_blocking=True)
+            addresses = target.data.ptr, array_ref(source).pointer
+            driver.call(driver.api.cuMemcpyAsync, *addresses, source.nbytes, stream.ptr)
+            arrived = cupy.cuda.Event(block=True, disable_timing=True)
+            arrived.record(stream)
+            arrived.synchronize()
+    return True

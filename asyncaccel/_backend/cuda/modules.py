@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from sys import is_finalizing
+from weakref import WeakValueDictionary
 
-import cupy
-
-from ..._kernel.cuda import Ptx
+from ..._errors import CompileError, DeviceError
+from ..._task import graph
+from ..._task.progress_thread import progress_thread
 from . import driver
 from .gpu import Gpu
 
@@ -17,24 +20,64 @@ _CANNOT_COMPILE_PTX = (
     driver.api.CUresult.CUDA_ERROR_JIT_COMPILATION_DISABLED,
 )
 
-#: Never unloaded: that waits for the whole device, on whichever thread drops the last reference.
-_functions: dict[tuple[int, bytes], Any] = {}
+_loaded: WeakValueDictionary[tuple[int, bytes], Module] = WeakValueDictionary()
 
 
-def load_ptx(gpu: Gpu, ptx: Ptx) -> int:
-    """The handle of the entry, which stays valid. May wait for the device: call it off the loop."""
-    key = (gpu.index, ptx.code)
-    if key not in _functions:
-        module = cupy.cuda.Module()
-        with gpu.current():
-            try:
-                module.load(ptx.code)
-            except cupy.cuda.driver.CUDADriverError as error:
-                if error.status not in _CANNOT_COMPILE_PTX:
-                    raise
-                module.load(link_cubin(ptx.code, gpu.capability))
-            _functions.setdefault(key, module.get_function(ptx.entry))
-    return int(_functions[key].ptr)
+class Module:
+    """Code on a GPU, which stays there as long as this object lives."""
+
+    _discard = progress_thread.deferred_frees.append
+
+    def __init__(self, gpu: Gpu, handle: int) -> None:
+        self._gpu, self._unloader = gpu, _Unloader(gpu, handle)
+
+    def function(self, name: str) -> int:
+        with self._gpu.current():
+            get = driver.api.cuModuleGetFunction
+            return int(driver.call(get, self._unloader.handle, name.encode()))
+
+    def __del__(self) -> None:
+        self._discard(vars(self).pop("_unloader"))
+
+
+class _Unloader:
+    """Dropping it may wait for the whole device, so that is left to a host thread."""
+
+    def __init__(self, gpu: Gpu, handle: int) -> None:
+        self._gpu, self.handle, self._generation = gpu, handle, graph.generation()
+
+    def __del__(self) -> None:
+        # Neither an exiting interpreter nor a forked child may call the driver.
+        if not is_finalizing() and not graph.is_closed() and self._generation == graph.generation():
+            with suppress(DeviceError), self._gpu.current():
+                driver.api.cuModuleUnload(self.handle)
+
+
+def load_ptx(gpu: Gpu, ptx: bytes) -> Module:
+    """May wait for the device: call it off the loop."""
+    if module := _loaded.get((gpu.index, ptx)):
+        return module
+    with gpu.current():
+        try:
+            handle = driver.call(driver.api.cuModuleLoadData, ptx + b"\0")
+        except driver.DriverError as error:
+            if driver.code_of(error) not in _CANNOT_COMPILE_PTX:
+                raise
+            handle = driver.call(driver.api.cuModuleLoadData, link_cubin(ptx, gpu.capability))
+    return _loaded.setdefault((gpu.index, ptx), Module(gpu, int(handle)))
+
+
+def libdevice() -> bytes:
+    """The bitcode of NVIDIA's mathematical functions."""
+    from cuda import pathfinder
+
+    try:
+        return Path(pathfinder.find_bitcode_lib("device")).read_bytes()
+    except pathfinder.BitcodeLibNotFoundError as error:
+        raise CompileError(
+            "mathematical functions on CUDA need NVIDIA's libdevice, which is missing; "
+            "install asyncaccel with its cuda12 or cuda13 extra"
+        ) from error
 
 
 def link_cubin(ptx: bytes, capability: tuple[int, int]) -> bytes:

@@ -101,6 +101,7 @@ class _Launch:
         size: int,
         moves: list[tuple[int, int, int]],
         written: Sequence[bool],
+        module: object = None,
         **options: Any,
     ) -> Template:
         blocks, threads, per_block = self.grid.blocks, self.grid.threads, 0
@@ -115,7 +116,7 @@ class _Launch:
             moves,
             per_block=per_block,
             shared_bytes=self.shared_bytes,
-            owner=self.kernel,
+            owner=(self.kernel, module),
             advice=self.advice,
         )
         return Template(self.label, [command], tuple(written), **options)
@@ -160,13 +161,18 @@ def _lower_raw(launch: _Launch, config: LaunchConfig) -> Template:
 def _lower_numba(launch: _Launch, config: LaunchConfig) -> Template:
     kernel, gpu, types = launch.kernel, launch.backend.gpu, config.signature
     bounds = kernel.targetoptions.get("launch_bounds")
-    prepared = launch.prepared(
-        types, lambda: load_ptx(gpu, native_ptx(kernel.py_func, types, gpu.capability, bounds))
-    )
     size = 8 * (config.word_count - 1)
 
+    def load() -> tuple[object, int]:
+        ptx, entry = native_ptx(kernel.py_func, types, gpu.capability, bounds)
+        module = load_ptx(gpu, ptx)
+        return module, module.function(entry)
+
     def build() -> Template:
-        return launch.template(prepared.get(), size, [(1, 0, size)], launch.all_written)
+        module, function = prepared.get()
+        return launch.template(function, size, [(1, 0, size)], launch.all_written, module)
+
+    prepared = launch.prepared(types, load)
 
     return template_after([prepared], build, launch.label, launch.all_written, is_reusable=False)
 

@@ -14,7 +14,8 @@ from ..._backend import Backend
 from ..._backend.checks import writable
 from ..._backend.lowering import check_reduction_out
 from ..._kernel import EXACT_SUM, SUM, Op, exact
-from ..._kernel.spec import ReductionLayout, listed
+from ..._kernel.ops import listed
+from ..._kernel.spec import ReductionLayout
 from ..._native import Work
 from ..._queue import BaseQueue
 from ..._task import Operation, Steps, Task, Withdrawal, graph, step

@@ -2,50 +2,46 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
 
+from .. import language
+from . import subscripts
 from .diagnosis import misuse
-from .emitter import extremum
+from .emitter import ADDRESS, Emitter, call_symbol, extremum
+from .kernel_types import is_number
+from .numba_internals import Operation, Value
 
-if TYPE_CHECKING:
-    from .compiler import Compiler
-
-
-def definition(compiler: Compiler, operation: str) -> Any:
-    """The definition of the intrinsic for "add", "min" or "max"."""
-
-    def atomic(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
-        is_tuple = isinstance(index, types.BaseTuple)
-        axes = tuple(index) if is_tuple else (index,)
-        _check(f"atomic_{operation}", array, axes, value)
-
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            given = cgutils.unpack_tuple(builder, args[1], len(axes)) if is_tuple else [args[1]]
-            coordinates = [
-                context.cast(builder, coordinate, kind, types.intp)
-                for coordinate, kind in zip(given, axes, strict=True)
-            ]
-            pointer = compiler.cgutils.get_item_pointer(
-                context,
-                builder,
-                array,
-                context.make_array(array)(context, builder, args[0]),
-                coordinates,
-                wraparound=True,
-                boundscheck=compiler.spec.checked,
-            )
-            operand = context.cast(builder, args[2], value, array.dtype)
-            return _Update(compiler, builder, operation, array.dtype, operand).apply(pointer)
-
-        return array.dtype(array, index, value), emit
-
-    return atomic
+OPERATIONS = {language.atomic_add: "add", language.atomic_min: "min", language.atomic_max: "max"}
+_PARAMETERS = ("array", "index", "value")
 
 
-def _check(name: str, array: Any, axes: tuple[Any, ...], value: Any) -> None:
+def ordering(emitter: Emitter) -> str:
+    """On a GPU the default scope takes in the host and other GPUs, which is slower."""
+    return 'syncscope("device") monotonic' if emitter.is_for_gpu else "monotonic"
+
+
+def resolve(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Operation:
+    names, kinds = [*_PARAMETERS[: len(args)], *keywords], [*args, *keywords.values()]
+    if sorted(names) != sorted(_PARAMETERS) or len(kinds) != len(names):
+        raise misuse(f"the call is {function.__name__}(array, index, value)")
+    places = list(map(names.index, _PARAMETERS))
+    _check(function.__name__, *(kinds[place] for place in places))
+
+    def emit(emitter: Emitter, *given: Value) -> Value:
+        array, index, value = (given[place] for place in places)
+        coordinates = [part.ir for part in subscripts.checked_parts(emitter, array, index)]
+        dtype, address = array.type.dtype, subscripts.element_address(emitter, array, coordinates)
+        update = _Update(emitter, OPERATIONS[function], dtype, emitter.cast(value, dtype))
+        return Value(dtype, update.apply(emitter.pointer(address, dtype)))
+
+    return Operation(kinds[places[0]].dtype, emit)
+
+
+def _check(name: str, array: Any, index: Any, value: Any) -> None:
     if not (
         isinstance(array, types.Array)
         and array.mutable
@@ -57,30 +53,32 @@ def _check(name: str, array: Any, axes: tuple[Any, ...], value: Any) -> None:
             f"{name} needs a writable, aligned array of 32- or 64-bit integers or floats, "
             f"not {array}"
         )
+    axes = tuple(index) if isinstance(index, types.BaseTuple) else (index,)
     if len(axes) != array.ndim or not all(isinstance(axis, types.Integer) for axis in axes):
         raise misuse(f"{name} needs one integer index for each axis of {array}")
-    if not isinstance(value, (types.Integer, types.Float, types.Boolean)):
+    if not is_number(value) or isinstance(value, types.Complex):
         raise misuse(f"{name} needs a real number as its value, not {value}")
 
 
 class _Update:
     """The ways to combine `operand` into an element. Each gives the element's old value."""
 
-    def __init__(
-        self, compiler: Compiler, builder: Any, operation: str, dtype: Any, operand: Any
-    ) -> None:
-        self._compiler, self._builder = compiler, builder
+    def __init__(self, emitter: Emitter, operation: str, dtype: Any, operand: Any) -> None:
+        self._emitter, self._builder, self._ordering = emitter, emitter.builder, ordering(emitter)
         self._operation, self._dtype, self._operand = operation, dtype, operand
 
     def apply(self, pointer: Any) -> Any:
-        builder = self._builder
-        old = cgutils.alloca_once(builder, self._operand.type)
-        is_private, target = self._compiler.atomic_target(builder, pointer)
-        with builder.if_else(is_private) as (private, common):
+        if not self._emitter.is_for_gpu:
+            return self._atomically(pointer)
+        # PTX defines `atom` for global and shared memory, but not for that of a `local_array`.
+        builder, old = self._builder, self._emitter.allocate(self._operand.type)
+        address = builder.bitcast(pointer, ADDRESS)
+        is_local = call_symbol(builder, "llvm.nvvm.isspacep.local", ir.IntType(1), address)
+        with builder.if_else(is_local) as (private, common):
             with private:
                 builder.store(self._plainly(pointer), old)
             with common:
-                builder.store(self._atomically(target), old)
+                builder.store(self._atomically(pointer), old)
         return builder.load(old)
 
     def _combined(self, old: Any) -> Any:
@@ -99,24 +97,27 @@ class _Update:
         builder, operation = self._builder, self._operation
         if isinstance(self._dtype, types.Integer):
             prefix = "" if self._dtype.signed or operation == "add" else "u"
-            return builder.atomic_rmw(prefix + operation, pointer, self._operand, "monotonic")
+            return builder.atomic_rmw(prefix + operation, pointer, self._operand, self._ordering)
         if operation == "add":
-            return self._compiler.atomic_float_add(builder, pointer, self._operand)
+            return builder.atomic_rmw("fadd", pointer, self._operand, self._ordering)
         return self._by_compare_and_swap(pointer)  # The hardware's min and max would drop a NaN.
 
     def _by_compare_and_swap(self, pointer: Any) -> Any:
         builder, bits = self._builder, ir.IntType(self._dtype.bitwidth)
         pointer = builder.bitcast(pointer, bits.as_pointer())
-        guess, before = builder.load(pointer), builder.block
-        attempt, done = builder.append_basic_block("attempt"), builder.append_basic_block("done")
-        builder.branch(attempt)
-        builder.position_at_end(attempt)
+        guess, before = builder.load_atomic(pointer, self._ordering, bits.width // 8), builder.block
+        look, attempt, done = map(builder.append_basic_block, ("look", "attempt", "done"))
+        builder.branch(look)
+        builder.position_at_end(look)
         expected = builder.phi(bits)
         old = builder.bitcast(expected, self._operand.type)
         new = builder.bitcast(self._combined(old), bits)
-        swap = builder.cmpxchg(pointer, expected, new, "monotonic", "monotonic")
+        # Most candidates for a running maximum change nothing, and need not queue up for that.
+        builder.cbranch(builder.icmp_unsigned("==", new, expected), done, attempt)
+        builder.position_at_end(attempt)
+        swap = builder.cmpxchg(pointer, expected, new, self._ordering, "monotonic")
         expected.add_incoming(guess, before)
         expected.add_incoming(builder.extract_value(swap, 0), attempt)
-        builder.cbranch(builder.extract_value(swap, 1), done, attempt)
+        builder.cbranch(builder.extract_value(swap, 1), done, look)
         builder.position_at_end(done)
         return old

@@ -1,157 +1,264 @@
-"""What both targets share: compiling frozen functions with all that they call."""
+"""The front end of both targets: from frozen functions to LLVM IR that suits either."""
 
 from __future__ import annotations
 
 import inspect
-import linecache
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from types import FunctionType, ModuleType
+import operator
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
-from numba import typeof
-from numba.core import types
-from numba.core.errors import TypingError
+import numpy as np
+from numba import types
 
 from ..._errors import CompileError
-from ..frozen import FrozenFunction, FrozenModule, Snapshot, rebuild_tuple
-from ..language import BUILTINS
+from ..._native import Slot
+from .. import language
+from ..failures import Cause, FailureTables, Line
+from ..frozen import FrozenFunction, Snapshot
 from ..spec import KernelSpec
-from . import diagnosis, intrinsics
+from . import (
+    arithmetic,
+    atomics,
+    diagnosis,
+    local_arrays,
+    maths,
+    ranges,
+    rewrites,
+    rows,
+    subscripts,
+)
+from . import numba_internals as numba
+from .emitter import DryEmitter, Emitter
+from .kernel_types import HALF, Builtin, BuiltinType, CapturedInt, numba_type
+from .numba_internals import Compiled, Function, Operation, TypingError, Value
+
+#: Emits an operation and gives its result, or gives None if it is not for such operands.
+Rule = Callable[..., Value | None]
+_RULES: dict[Any, Rule] = {**arithmetic.RULES, **maths.RULES, range: ranges.new_range}
+_INTERPRET = "to run kernels as plain Python, set ASYNCACCEL_INTERPRET=1 and use a CPU queue"
 
 
-class Compiler(ABC):
-    """One compilation of a `KernelSpec`. Use it while holding Numba's compiler lock."""
+class Compiler:
+    """One compilation of a `KernelSpec`. Hold Numba's compiler lock until it is closed."""
 
-    target: str
-    cgutils: Any  # The target's module of IR helpers.
-
-    def __init__(self, spec: KernelSpec) -> None:
-        self.spec = spec
-        self._compiled: dict[tuple[FrozenFunction, tuple[Any, ...]], Any] = {}
-        self._callables: dict[Any, Any] = {}
+    def __init__(self, spec: KernelSpec, *, is_for_gpu: bool) -> None:
+        self.spec, self.is_for_gpu = spec, is_for_gpu
+        if numba.is_disabled():
+            raise self.error(f"NUMBA_DISABLE_JIT switches the compiler off; {_INTERPRET}")
+        numba.start_runtime()
+        self.context = numba.context_for(self)
+        self.slot_types = [
+            CapturedInt(slot.is_negative) if slot.kind is int else numba_type(packed)
+            for slot, packed in zip(spec.source.slots, spec.captured, strict=True)
+        ]
+        self.failures = FailureTables()
+        self.subscript_count = 0
+        #: For each symbol that the user's functions call, the first line that does.
+        self.first_calls: dict[str, Line] = {}
+        #: It calls code that the cache's key does not cover.
+        self.uses_extensions = False
+        self.uses_half = False
+        #: The numbers of words that failures put into their record.
+        self.report_sizes: set[int] = set()
+        #: Those of the user's own functions.
+        self.symbols: set[str] = set()
+        self._compiled: dict[tuple[FunctionType, tuple[Any, ...]], Compiled | CompileError] = {}
+        self._thawed: dict[FrozenFunction, FunctionType] = {}
+        self._operations: dict[tuple[Any, ...], Operation | None] = {}
+        self._builtins: dict[Any, Builtin] = {
+            language.local_array: Builtin("local_array", local_arrays.resolve),
+            **{f: Builtin(f.__name__, partial(atomics.resolve, f)) for f in atomics.OPERATIONS},
+        }
+        for function in (*maths.RULES, *maths.WITH_KEYWORDS):
+            if not numba.is_known(function):
+                resolve = partial(self._resolve_ours, function)
+                self._builtins[function] = Builtin(function.__name__, resolve, is_pure=True)
         self._helpers = Snapshot()
-        self._active: list[FrozenFunction] = []
+        self._active: list[FunctionType] = []
         self._callee_failure: CompileError | None = None
 
-    @abstractmethod
-    def compile_python(self, function: FunctionType, argument_types: tuple[Any, ...]) -> Any:
-        """Numba's compile result for a function that will be inlined."""
+    def close(self) -> None:
+        """Numba's caches may still refer to it, and must not keep the kernel's code alive."""
+        vars(self).clear()
 
-    @abstractmethod
-    def intrinsic(self, definition: Callable[..., Any], **options: bool) -> Any:
-        """Make a Numba intrinsic for this target."""
-
-    @abstractmethod
-    def atomic_float_add(self, builder: Any, pointer: Any, value: Any) -> Any:
-        """Emit an atomic addition that gives the old value."""
-
-    @abstractmethod
-    def atomic_target(self, builder: Any, pointer: Any) -> tuple[Any, Any]:
-        """A test for private memory that forbids atomics, and `pointer` as they are to get it."""
-
-    def compile(self, function: FrozenFunction, argument_types: tuple[Any, ...]) -> Any:
-        """Compile `function`; parameters that get no type take that of their default."""
-        argument_types += tuple(map(typeof, omitted(function, len(argument_types))))
-        key = (function, argument_types)
+    def compile(self, function: FunctionType, args: Sequence[Any]) -> Compiled:
+        key = (function, tuple(args))
         if key not in self._compiled:
             self._active.append(function)
+            is_users = not _is_ours(function)
+            checks, fuses = is_users and self.spec.source.boundscheck, is_users and self.is_for_gpu
             try:
-                thawed = function.thaw(self._translate)
-                self._compiled[key] = self.compile_python(thawed, argument_types)
+                self._compiled[key] = numba.compile_function(self, function, args, checks, fuses)
             except Exception as error:
-                raise self._explain(error, function) from error
+                self._compiled[key] = self._explain(error, function)
             finally:
                 self._active.pop()
-        return self._compiled[key]
+        if isinstance(compiled := self._compiled[key], CompileError):
+            raise compiled
+        return compiled
 
-    def compile_helper(self, function: Any, *argument_types: Any) -> Any:
+    def compile_helper(self, function: Any, *args: Any) -> Compiled:
         """Compile one of this package's own `@function`s."""
-        return self.compile(self._helpers.function(function.py_func), argument_types)
+        return self.compile(self.thaw_helper(function), args)
 
-    def error(
-        self, reason: str, function: FrozenFunction | None = None, line: int | None = None
-    ) -> CompileError:
-        """An error that points at `line` of `function`; by default, at the top of the kernel."""
-        code = (function or self.spec.body).code
-        line = line or code.co_firstlineno
-        arguments = ", ".join(map(str, self.spec.arguments))
-        source = linecache.getline(code.co_filename, line).strip()
-        error = CompileError(
-            f"cannot compile kernel {self.spec.name!r} for {self.target} "
-            f"with arguments ({arguments})\n"
-            f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
-            + (f"    {source}\n" if source else "")
-            + reason
+    def thaw_helper(self, function: Any) -> FunctionType:
+        return self.thaw(self._helpers.function(function.py_func))
+
+    def thaw(self, function: FrozenFunction) -> FunctionType:
+        if function not in self._thawed:
+            self._thawed[function] = function.thaw(self._translate)
+        return self._thawed[function]
+
+    def call(self, function: FunctionType, args: Sequence[Any], keywords: Any = ()) -> Operation:
+        """Compile `function` for a call, which may leave out parameters that have defaults."""
+        parameters = inspect.signature(function)
+
+        def operands(emitter: Emitter, given: Sequence[Value]) -> list[Value]:
+            named = dict(zip(keywords, given[len(args) :], strict=True))
+            bound = parameters.bind(*given[: len(args)], **named).arguments
+            return [
+                bound[name] if name in bound else emitter.constant(parameter.default)
+                for name, parameter in parameters.parameters.items()
+            ]
+
+        kinds, dry = [*args, *dict(keywords).values()], DryEmitter(self)
+        try:
+            passed = operands(dry, list(map(dry.anything, kinds)))
+        except TypeError as error:
+            raise diagnosis.misuse(f"{function.__name__}() {error}") from None
+        compiled = self.compile(function, [types.unliteral(each.type) for each in passed])
+
+        def emit(emitter: Emitter, *given: Value) -> Value:
+            return emitter.call_with(compiled, *operands(emitter, given))
+
+        return Operation(compiled.signature.return_type, emit)
+
+    def apply(self, emitter: Emitter, function: Any, *operands: Value) -> Value:
+        """Emit what `function(*operands)` means in a kernel."""
+        operation = self.resolve(function, [operand.type for operand in operands], {})
+        if isinstance(operation, Operation):
+            return operation.emit(emitter, *operands)
+        return emitter.by_numba(function, *operands)
+
+    def number_of(self, entry: Line | Cause) -> int:
+        """Its number in the failure tables."""
+        table: list[Any] = self.failures.lines if isinstance(entry, Line) else self.failures.causes
+        if not table or repr(table[-1]) != repr(entry):  # By `repr`, as 1 equals 1.0.
+            table.append(entry)
+        return len(table)
+
+    def error(self, reason: str, line: Line | None = None) -> CompileError:
+        """An error that points at `line`; by default, at the top of the kernel."""
+        return diagnosis.compile_error(
+            self.spec, "CUDA" if self.is_for_gpu else "the CPU", reason, line
         )
-        vars(error)["kernel_line"] = line
-        return error
 
-    def _explain(self, error: Exception, function: FrozenFunction) -> CompileError:
-        line = diagnosis.failing_line(error, function.code)
-        explained = self.error(diagnosis.reason(error), function, line)
+    def _explain(self, error: Exception, function: FunctionType) -> CompileError:
+        code = function.__code__
+        number = diagnosis.failing_line(error, code) or code.co_firstlineno
+        explained = self.error(
+            diagnosis.reason(error), Line(code.co_name, code.co_filename, number)
+        )
         if self._callee_failure is not None:
             # Numba buries a callee's failure in a list of rejected candidates.
-            place = f"{function.code.co_name}, line {line or function.code.co_firstlineno}"
-            explained.args = (f"{self._callee_failure}\nCalled from {place}.",)
+            explained.args = (
+                f"{self._callee_failure}\nCalled from {code.co_name}, line {number}.",
+            )
+        explained.__cause__ = error
         return explained
 
     def _translate(self, value: Any) -> Any:
         """What compiled code sees in place of a frozen value."""
-        if isinstance(value, FrozenModule):
-            module = ModuleType(value.name)
-            vars(module).update({k: self._translate(v) for k, v in value.attributes.items()})
-            return module
-        if isinstance(value, tuple):
-            return rebuild_tuple(value, [self._translate(item) for item in value])
-        if isinstance(value, FrozenFunction) or any(value is builtin for builtin in BUILTINS):
-            if value not in self._callables:
-                self._callables[value] = (
-                    self._callable(value)
-                    if isinstance(value, FrozenFunction)
-                    else intrinsics.counterpart(self, value)
-                )
-            return self._callables[value]
-        return value
+        if isinstance(value, Slot) and value.number in self.spec.constants:
+            value = self.spec.constants[value.number]
+        if isinstance(value, FrozenFunction) and value not in self._builtins:
+            resolve = partial(self._resolve_call, partial(self.thaw, value))
+            self._builtins[value] = Builtin(value.code.co_name, resolve)
+        if isinstance(value, FrozenFunction | FunctionType):
+            return self._builtins.get(value, value)
+        return np.float32(value) if isinstance(value, np.float16) else value
 
-    def _callable(self, function: FrozenFunction) -> Any:
-        """An intrinsic that calls `function`.
+    def _resolve_call(
+        self, callee: Callable[[], FunctionType], args: Sequence[Any], keywords: dict[str, Any]
+    ) -> Operation:
+        if (function := callee()) in self._active:
+            raise diagnosis.misuse("kernels cannot use recursion; write a loop")
+        try:
+            operation = self.call(function, args, keywords)
+        except CompileError as error:
+            self._callee_failure = error
+            raise TypingError(str(error)) from error
+        self._callee_failure = None
+        return operation
 
-        A Numba dispatcher would optimise the callee apart from the loop, and on CUDA it would
-        open a context on the first GPU to ask what that is.
-        """
-        parameters = inspect.signature(function.thaw(lambda value: value))
+    def _resolve_ours(self, function: Any, args: Sequence[Any], keywords: Any) -> Operation:
+        if not isinstance(operation := self.resolve(function, args, keywords), Operation):
+            raise diagnosis.misuse(f"{function.__name__} cannot take ({', '.join(map(str, args))})")
+        return operation
 
-        def definition(typing_context: Any, *args: Any, **kwargs: Any) -> Any:
-            if function in self._active:
-                raise diagnosis.misuse("kernels cannot use recursion; write a loop")
-            given = parameters.bind(*args, **kwargs).arguments
-            argument_types = tuple(
-                types.unliteral(given[name]) if name in given else typeof(parameter.default)
-                for name, parameter in parameters.parameters.items()
-            )
+    def operation(self, rule: Rule, args: Sequence[Any]) -> Operation | None:
+        """What `rule` does with such operands. Emitting it once shows the type of its result."""
+        key = (rule, *args)
+        if key not in self._operations:
+            dry = DryEmitter(self)
             try:
-                compiled = self.compile(function, argument_types)
-            except CompileError as error:
-                self._callee_failure = error
-                raise TypingError(str(error)) from error
-            self._callee_failure = None
+                result = rule(dry, *map(dry.anything, args))
+            except CompileError as error:  # Of a helper, whose lines mean nothing to the user.
+                raise diagnosis.misuse(
+                    f"this call cannot take {', '.join(map(str, args))}"
+                ) from error
+            self._operations[key] = result and Operation(result.type, rule)  # type: ignore[arg-type]
+        return self._operations[key]
 
-            def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-                context.add_linking_libs([compiled.library])
-                return context.call_internal(builder, compiled.fndesc, signature, values)
+    # The rest is for Numba: see `numba_internals.FrontEnd`.
 
-            return compiled.signature.return_type(*argument_types), emit
+    def resolve(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if isinstance(function, BuiltinType):
+            return function.builtin.resolve(args, keywords)
+        if isinstance(function, types.Dispatcher):  # A function that the kernel has defined.
+            return self._resolve_call(lambda: function.dispatcher.py_func, args, keywords)
+        if function is operator.getitem or function is operator.setitem:
+            return rows.resolve_store(function, args) or subscripts.resolve(function, args)
+        if function in maths.WITH_KEYWORDS:
+            return maths.resolve_with_keywords(self, function, args, keywords)
+        if keywords:
+            return None
+        if isinstance(function, types.NumberClass) and function.instance_type == types.float16:
+            return self.operation(arithmetic.round_to_half, args)
+        rule = _RULES.get(function)
+        return (rule and self.operation(rule, args)) or rows.resolve_operator(function, args)
 
-        first = inspect.Parameter("_typing_context", inspect.Parameter.POSITIONAL_ONLY)
-        vars(definition)["__signature__"] = parameters.replace(
-            parameters=[first, *parameters.parameters.values()]
-        )
-        definition.__name__ = definition.__qualname__ = function.code.co_name
-        return self.intrinsic(definition)
+    unify = staticmethod(arithmetic.unify)
+
+    def convert(self, context: Any, builder: Any, value: Value, target: Any) -> Any:
+        self.uses_half |= HALF in (value.type, target)
+        return arithmetic.convert(context, builder, value, target)
+
+    def note_extension(self) -> None:
+        self.uses_extensions = True
+
+    def rewrite(self, function: Function) -> None:
+        rewrites.refuse_debugging(function, _INTERPRET)
+        if self.is_for_gpu and function.catches:
+            raise diagnosis.misuse("only the CPU can catch an exception; test with `if` instead")
+        rewrites.read_slots(function, self)
+        rewrites.name_builtins(function, self._builtins)
+        ranges.use_counters(function)
+
+    def rewrite_typed(self, function: Function) -> None:
+        rows.fuse(function, any(isinstance(kind, types.Array) for kind in self.slot_types))
+        rewrites.raise_by_record(function, self.is_for_gpu)
+        local_arrays.check_lifetimes(function)
+
+    def scope(self, context: Any, builder: Any, frame: Any, function: FunctionType) -> Emitter:
+        name, is_ours = function.__name__, _is_ours(function)
+        if not is_ours:
+            self.symbols.add(builder.function.name)
+        return Emitter(self, context, builder, frame, name=name, is_trusted=is_ours)
 
 
-def omitted(function: FrozenFunction, given: int) -> tuple[Any, ...]:
-    """The default values that a call with `given` arguments relies on."""
-    missing = function.code.co_argcount - given
-    return function.defaults[-missing:] if missing > 0 and function.defaults else ()
+def _is_ours(function: FunctionType) -> bool:
+    return function.__code__.co_filename.startswith(os.path.dirname(__file__) + os.sep)

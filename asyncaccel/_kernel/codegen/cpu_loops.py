@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numba.core import cgutils, types
+from numba import types
 
 from ..access import Access
 from ..exact import LIMBS
-from ..extents import LIMIT
+from ..extents import LIMIT, Listed
 from . import limbs
-from .emitter import BYTE, WORD, Emitter, word
-from .hints import Hint
+from .emitter import WORD, Emitter, word
+from .hints import Hint, attach
 from .hoisting import constant_subscripts, hoist
+from .index_space import Coordinates, box_axes
 from .loop import Body, Loop
+from .numba_internals import Value
+from .proofs import NO_PROOF, Program, Proof
 from .totals import WORDS, ExactTotal, Total, word_array
 
 # Neighbouring indices add into different totals. That vectorises with no licence to reorder, for
@@ -25,6 +28,9 @@ _ROUND = 32
 # numbers that were just stored singly. The last of those is spare, and serves the cold loops.
 _LANES = 2 * _ROUND
 _CACHE_LINE = 64
+
+#: Gives the index at an offset.
+_At = Callable[[Any], Coordinates]
 
 
 class _Lanes:
@@ -60,7 +66,7 @@ class _Tallies:
         self._emitter, self._total = emitter, total
         self._cell = total.new_cell(emitter)
         self._tallies = tallies = emitter.scratch(WORD, limbs.KEYS)
-        cgutils.memset(emitter.builder, tallies, word(8 * limbs.KEYS), BYTE(0))
+        emitter.clear(tallies, WORD, limbs.KEYS)
         self._arrays = (
             word_array(emitter, self._cell, LIMBS),
             word_array(emitter, tallies, limbs.KEYS),
@@ -82,48 +88,105 @@ class _Tallies:
         return self._cell
 
 
-def emit_chunk(
-    emitter: Emitter, body: Body, loop: Loop, begin: Any, end: Any, partial: Any
-) -> None:
-    builder = emitter.builder
-    sinks = [
-        _Tallies(emitter, total) if isinstance(total, ExactTotal) else _Lanes(emitter, total)
-        for total in body.totals
-    ]
-    has_lanes = any(isinstance(sink, _Lanes) for sink in sinks)
+def prove_rows(body: Body) -> Proof:
+    """After the words, its inputs are the first index of part of a row, and the last coordinate."""
+    if getattr(body.spec.extent, "kind", None) is Listed:
+        return NO_PROOF
+    program, axes = Program(), box_axes(body.spec.extent)
+    *outer, first, last = (program.input(body.words + k) for k in range(body.axes + 1))
+    may_fall = bool(axes) and len(axes[-1]) == 3  # It has a step.
+    along = program.between(first, last) if may_fall else (first, last)
+    return body.prove(program, [*((each, each) for each in outer), along])
 
-    spec, hoisted, may_hoist = body.spec, None, None
-    if subscripts := constant_subscripts(spec.body, spec.arguments):
-        written = Access(spec.body, spec.arguments, body.extent).written
-        own = list(zip(spec.arguments, loop.arguments, strict=True))
-        hoisted, may_hoist = hoist(emitter, own, subscripts, written)
 
-    def visit_with(arguments: list[Any] | None, index: Any, lane: Any) -> None:
-        for sink, term in zip(sinks, loop.run(index, arguments), strict=True):
+class _Chunk:
+    """The loops over a chunk's rows."""
+
+    def __init__(self, emitter: Emitter, body: Body, loop: Loop, proof: Proof) -> None:
+        self._emitter, self._loop, self._proof = emitter, loop, proof
+        self.sinks = [
+            _Tallies(emitter, total) if isinstance(total, ExactTotal) else _Lanes(emitter, total)
+            for total in body.totals
+        ]
+        self._hoisted: list[Value] | None = None
+        if subscripts := constant_subscripts(body.spec.source.body, body.spec.arguments):
+            given, written = [*loop.arguments, *loop.captured], Access(body.spec).written
+            hoisted, self._may_hoist = hoist(emitter, given, subscripts, written)
+            self._hoisted = hoisted[: len(loop.arguments)]
+
+    def run(self, count: Any, at: _At, is_row: bool) -> None:
+        """In a row, the indices for which the proof fails are at its ends, as with `x[i - 1]`."""
+        emitter, builder = self._emitter, self._emitter.builder
+        if not (is_row and self._proof.steps):
+            self._run_hot(count, at, NO_PROOF)
+            return
+        first, stop = self._proved_part(count, at)
+        # One copy of the slow loop serves both ends.
+        with emitter.loop(word(0), word(2), hint=Hint.COLD) as end:
+            is_head = emitter.equal(end, 0)
+            bounds = builder.select(is_head, word(0), stop), builder.select(is_head, first, count)
+            with emitter.loop(*bounds, hint=Hint.COLD) as k:
+                self._visit(at(k), word(_LANES - 1), NO_PROOF, None)
+            with builder.if_then(is_head):
+                size = builder.sub(stop, first, flags=["nsw"])
+                self._run_hot(size, lambda k: at(emitter.add(first, k)), self._proof)
+
+    def _proved_part(self, count: Any, at: _At) -> tuple[Any, Any]:
+        """From the first index for which the proof holds, as far as it goes on holding."""
+        emitter, builder = self._emitter, self._emitter.builder
+        first, stop = emitter.variable(word(0)), emitter.variable(count)
+
+        def fails(low: Any, high: Any) -> Any:
+            inputs = [*self._loop.words, *at(low), at(builder.sub(high, word(1)))[-1]]
+            return builder.not_(self._proof.holds(emitter, inputs))
+
+        def shrink(bound: Any, step: int, is_too_wide: Callable[[Any, Any], Any]) -> None:
+            test, again, done = map(builder.append_basic_block, ("test", "shrink", "shrunk"))
+            builder.branch(test)
+            builder.position_at_end(test)
+            low, high = builder.load(first), builder.load(stop)
+            goes_on = builder.and_(builder.icmp_signed("<", low, high), is_too_wide(low, high))
+            builder.cbranch(goes_on, again, done)
+            builder.position_at_end(again)
+            builder.store(emitter.add(builder.load(bound), word(step)), bound)
+            attach(Hint.COLD, builder.branch(test))
+            builder.position_at_end(done)
+
+        with builder.if_then(fails(word(0), count), likely=False):
+            shrink(first, 1, lambda low, _: fails(low, emitter.add(low, word(1))))
+            shrink(stop, -1, fails)
+        return builder.load(first), builder.load(stop)
+
+    def _visit(
+        self, index: Coordinates, lane: Any, proof: Proof, given: list[Value] | None
+    ) -> None:
+        for sink, term in zip(self.sinks, self._loop.run(index, proof, given), strict=True):
             sink.absorb(lane, term)
 
-    def run(count: Any, index_at: Callable[[Any], Any], cold: bool) -> None:
-        if cold or hoisted is None:
-            run_with(None, count, index_at, cold)
+    def _run_hot(self, count: Any, at: _At, proof: Proof) -> None:
+        emitter, builder = self._emitter, self._emitter.builder
+        if self._hoisted is None:
+            self._run_in_rounds(count, at, proof)
             return
-        with builder.if_else(may_hoist, likely=True) as (apart, overlapping):
+        with builder.if_else(self._may_hoist, likely=True) as (apart, overlapping):
             with apart:
-                run_with(hoisted, count, index_at, False)
+                self._run_in_rounds(count, at, proof)
             with overlapping, emitter.loop(word(0), count, hint=Hint.COLD) as k:
-                # The same lanes as below, for the same bits.
+                # The same lanes as in rounds, for the same bits.
                 is_left_over = builder.icmp_signed(">=", builder.or_(k, word(_ROUND - 1)), count)
                 first = builder.select(is_left_over, word(_ROUND), word(0))
-                visit_with(None, index_at(k), builder.or_(first, builder.and_(k, word(_ROUND - 1))))
+                lane = builder.or_(first, builder.and_(k, word(_ROUND - 1)))
+                self._visit(at(k), lane, proof, None)
 
-    def run_with(
-        arguments: list[Any] | None, count: Any, index_at: Callable[[Any], Any], cold: bool
-    ) -> None:
+    def _run_in_rounds(self, count: Any, at: _At, proof: Proof) -> None:
+        emitter, builder = self._emitter, self._emitter.builder
+
         def visit(k: Any, lane: Any) -> None:
-            visit_with(arguments, index_at(k), lane)
+            self._visit(at(k), lane, proof, self._hoisted)
 
-        if cold or not has_lanes:
-            with emitter.loop(word(0), count, hint=Hint.COLD if cold else None) as k:
-                visit(k, word(_LANES - 1))
+        if not any(isinstance(sink, _Lanes) for sink in self.sinks):
+            with emitter.loop(word(0), count) as k:
+                visit(k, None)
             return
         # Rounds of a constant size let LLVM keep the lanes in registers, and test only once
         # whether the kernel's arrays overlap.
@@ -136,9 +199,14 @@ def emit_chunk(
         with emitter.loop(word(0), builder.sub(count, whole), hint=Hint.SHORT) as k:
             visit(emitter.add(whole, k), emitter.add(word(_ROUND), k))
 
-    with builder.if_then(builder.icmp_signed("<", begin, end)):
-        loop.index_space.many(begin, end, run)
-    for total, sink in zip(body.totals, sinks, strict=True):
+
+def emit_chunk(
+    emitter: Emitter, body: Body, loop: Loop, proof: Proof, begin: Any, end: Any, partial: Any
+) -> None:
+    chunk = _Chunk(emitter, body, loop, proof)
+    with emitter.builder.if_then(emitter.builder.icmp_signed("<", begin, end)):
+        loop.index_space.many(begin, end, chunk.run)
+    for total, sink in zip(body.totals, chunk.sinks, strict=True):
         total.export(emitter, sink.gather(), total.cell_in(emitter, partial))
 
 

@@ -1,214 +1,178 @@
-"""The CUDA compiler, and the only module that knows numba-cuda.
-
-An entry is a Python function of int64 words whose body is one intrinsic, in which the loop is
-emitted. So nothing depends on how numba-cuda would lay out an array or a tuple.
-"""
+"""The CUDA target: PTX from LLVM's own code generator, with NVIDIA's mathematical functions."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import hashlib
 import re
-from collections.abc import Callable, Iterator
-from importlib.util import find_spec
-from types import FunctionType
+from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
+import llvmlite.binding as llvm
 from llvmlite import ir
-from numba.core import types
 
 from ..._errors import CompileError
 from ..cache import Artefact
-from ..cuda_abi import OUT_OF_BOUNDS, Header
-from ..language import local_array
-from ..signature import Packed
+from ..cuda_abi import Entries, Header
 from ..spec import KernelSpec
-from .compiler import Compiler, omitted
+from . import linking
+from .compiler import Compiler
 from .cuda_loops import emit_entry
-from .emitter import ADDRESS, WORD, Emitter, numba_type
-from .loop import Body, Loop
+from .index_space import box_axes, box_intervals
+from .loop import Body
+from .maths import LIBM
+from .numba_internals import ADDRESS_PREFIX, ENVIRONMENT_PREFIX, PICKLE_PREFIX, global_compiler_lock
+from .proofs import Program
 
-if find_spec("numba_cuda") is None:  # `numba.cuda` would be Numba's older, built-in target.
-    raise CompileError(
-        "compiling a Python kernel for CUDA needs numba-cuda; "
-        "install asyncaccel with its cuda12 or cuda13 extra"
-    )
-
-from numba.cuda import cgutils, compile_ptx, extending, nvvmutils
-from numba.cuda.compiler import compile_cuda
-from numba.cuda.core.callconv import CUDACallConv
-from numba.cuda.core.compiler_lock import global_compiler_lock
-from numba.cuda.cudadrv import nvrtc, runtime
-from numba.cuda.target import CUDATargetContext
-
-_CONSTANT_BYTES = 1 << 16
+_TRIPLE = "nvptx64-nvidia-cuda"
+#: The first that allows more than 4 KiB of parameters. A driver for CUDA 12.1 reads it.
+_PTX_VERSION = "+ptx81"
+#: Later GPUs run the PTX of the last, and have nothing more that we use.
+_ARCHITECTURES = ((5, 0), (6, 0), (7, 0), (7, 5), (8, 0), (9, 0))
 _PARAMETER_BYTES_BEFORE_VOLTA = 4096  # Later GPUs take more than a launch can pack.
 
-# Emits the body of an entry, given the context, the builder and the words.
-_EmitEntry = Callable[[Any, Any, list[Any]], Emitter]
-
-
-class _CudaCompiler(Compiler):
-    target = "CUDA"
-    cgutils = cgutils
-
-    def __init__(self, spec: KernelSpec, capability: tuple[int, int]) -> None:
-        super().__init__(spec)
-        if runtime.get_version() < (13, 0):  # Beyond 9.0, it refuses to add floats atomically.
-            capability = min(capability, (9, 0))
-        # A GPU that is newer than the toolkit runs the PTX of an older one.
-        not_newer = [known for known in nvrtc.get_supported_ccs() if known <= capability]
-        self._capability = max(not_newer, default=capability)
-
-    def compile_python(self, function: FunctionType, argument_types: tuple[Any, ...]) -> Any:
-        return compile_cuda(function, None, argument_types, forceinline=True, cc=self._capability)
-
-    def intrinsic(self, definition: Callable[..., Any], **options: bool) -> Any:
-        return extending._intrinsic(target="cuda", **options)(definition)
-
-    def atomic_float_add(self, builder: Any, pointer: Any, value: Any) -> Any:
-        if isinstance(value.type, ir.FloatType):
-            add = nvvmutils.declare_atomic_add_float32(builder.module)
-        else:
-            add = nvvmutils.declare_atomic_add_float64(builder.module)
-        return builder.call(add, (pointer, value))
-
-    def atomic_target(self, builder: Any, pointer: Any) -> tuple[Any, Any]:
-        """PTX defines `atom` for global and shared memory, but not for that of a `local_array`."""
-        kind = ir.FunctionType(ir.IntType(1), [ADDRESS])
-        test = cgutils.get_or_insert_function(builder.module, kind, "llvm.nvvm.isspacep.local")
-        is_local = builder.call(test, [builder.bitcast(pointer, ADDRESS)])
-        if local_array in self._callables:
-            # Hide where it points, or NVVM warns of an atomic that the test keeps from running.
-            copy = ir.FunctionType(pointer.type, [pointer.type])
-            pointer = builder.asm(copy, "mov.b64 $0, $1;", "=l,l", [pointer], side_effect=False)
-        return is_local, pointer
-
-    def entry(
-        self, word_count: int, emit: _EmitEntry, facts: dict[str, Any], launch_bounds: Any = None
-    ) -> Artefact:
-        """The PTX of a kernel that takes `word_count` words, and whose body `emit` provides."""
-        self._check_parameters(word_count)
-        failures: list[CompileError] = []  # Kept aside, as numba-cuda rewraps what it catches.
-
-        def definition(typing_context: Any, words: Any) -> Any:
-            def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-                try:
-                    emitter = emit(context, builder, cgutils.unpack_tuple(builder, args[0]))
-                except CompileError as error:
-                    failures.append(error)
-                    raise
-                context.add_linking_libs(emitter.libraries)
-                return context.get_dummy_value()
-
-            return types.none(words), lower
-
-        entry = _function_of_words(self.spec.name, word_count, self.intrinsic(definition))
-        try:
-            ptx, _ = compile_ptx(
-                entry, (types.int64,) * word_count, cc=self._capability, launch_bounds=launch_bounds
-            )
-        except Exception as error:
-            raise failures[0] if failures else self.error(str(error)) from error
-        self._check_constants(ptx)
-        name = re.search(r"\.entry\s+([\w$]+)", ptx)
-        assert name is not None
-        return Artefact(ptx.encode(), {**facts, "entry": name[1]})
-
-    # Beyond these two limits, the driver would only say that the PTX is invalid.
-
-    def _check_parameters(self, word_count: int) -> None:
-        if self._capability < (7, 0) and 8 * word_count > _PARAMETER_BYTES_BEFORE_VOLTA:
-            raise self.error(
-                f"its arguments and extent take {8 * word_count:,} bytes, and this GPU allows "
-                f"{_PARAMETER_BYTES_BEFORE_VOLTA:,}; put scalars into an array"
-            )
-
-    def _check_constants(self, ptx: str) -> None:
-        size = sum(map(int, re.findall(r"^\.const .*?\[(\d+)\]", ptx, re.MULTILINE)))
-        if size > _CONSTANT_BYTES:
-            raise self.error(
-                f"its global arrays take {size:,} bytes, and a GPU has {_CONSTANT_BYTES:,} for "
-                "constants; pass them as arguments"
-            )
-
-
-def _function_of_words(name: str, count: int, body: Any) -> Any:
-    """A Python function that hands its `count` parameters to `body` as one tuple."""
-    parameters = "".join(f"w{place}, " for place in range(count))
-    namespace = {"__name__": "asyncaccel", "body": body}
-    exec(f"def entry({parameters}): body(({parameters}))", namespace)
-    entry = namespace["entry"]
-    entry.__qualname__ = re.sub(r"\W", "_", name)  # What profilers will show.
-    return entry
+#: These are calls to libdevice, whether they are named as in C or are intrinsics of LLVM's.
+_IN_LIBDEVICE = {*LIBM[1], *LIBM[2], "exp10", "hypot", "ldexp", "log", "logb", "tgamma"}
+_INSTRUCTIONS = ("ceil", "copysign", "fabs", "floor", "fma", "rint", "sqrt", "trunc")
+_MATHEMATICAL = re.compile(r"llvm\.(?P<intrinsic>\w+)\.f(?P<bits>32|64)(\.i32)?|(?P<c>\w+)")
+#: What the code generator can do besides. For anything else it would end the process.
+_NATIVE = re.compile(
+    r"llvm\.(nvvm|lifetime|assume|experimental\.noalias|mem(cpy|move|set)|abs|[su](min|max|cmp)"
+    r"|[su](add|sub|mul)\.(with|sat)|fpto[su]i\.sat|fsh[lr]|ct(lz|tz|pop)|bswap|bitreverse|is\.fpclass"
+    rf"|(min|max)num|fmuladd|nearbyint|round|roundeven|vector\.reduce|{'|'.join(_INSTRUCTIONS)})\b"
+)
 
 
 def compile_loop(
-    spec: KernelSpec, hidden_params: tuple[Packed, ...], capability: tuple[int, int]
+    spec: KernelSpec, capability: tuple[int, int], libdevice: Callable[[], bytes]
 ) -> Artefact:
-    """Compile an `@aa.kernel` with the loop over its extent."""
-    with global_compiler_lock, _like_the_cpu(spec.checked):
-        cuda = _CudaCompiler(spec, capability)
-        body = Body(cuda, hidden_params)
-        header_words = len(Header._fields)
+    with global_compiler_lock, closing(Compiler(spec, is_for_gpu=True)) as compiler:
+        body, program = Body(compiler), Program()
+        failures = compiler.failures
+        _check_parameters(body, capability)
+        intervals = box_intervals(program, spec.extent, body.extent_word)
+        proof = body.prove(program, intervals or [None] * body.axes)
+        name = re.sub(r"\W|^(?=\d)", "_", spec.name, flags=re.ASCII)  # What profilers will show.
+        checked = f"{name}_checked"
+        proved = f"{name}_proved" if proof.steps or not body.totals else None
 
-        def emit(context: Any, builder: Any, words: list[Any]) -> Emitter:
-            header = Header(*words[:header_words])
+        def emit(module: Any) -> None:
+            emit_entry(body, module, checked, None)
+            if proved:
+                emit_entry(body, module, proved, proof)
 
-            def report(status: Any) -> None:
-                # The thread carries on, since the rest of its block may wait for it at a barrier.
-                if spec.checked:
-                    target = builder.inttoptr(header.status, WORD.as_pointer())
-                    builder.store(builder.sext(status.code, WORD), target)
+        module, entries = body.linked(emit), [checked, *filter(None, [proved])]
+        descriptions, unoptimised = _descriptions(module), module.clone()
+        linking.simplify(module, entries, "sccp simplify_cfg")
+        if needs := _needs_of_the_cpu(module):
+            raise _refusal(compiler, unoptimised, needs)
+        machine = _target_machine(capability)
+        module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
+        _link_libdevice(module, entries, libdevice)
+        linking.optimise(module, machine, vectorises=False)
+        ptx, portable = machine.emit_assembly(module), not compiler.uses_extensions
 
-            emitter = Emitter(context, builder, report)
-            emit_entry(emitter, body, Loop(body, emitter, iter(words[header_words:])), header)
-            return emitter
+    def can_fail(entry: str) -> bool:
+        """If so, it reads the address of the failure record."""
+        return f"[{entry}_param_{Header._fields.index('record')}]" in ptx
 
-        return cuda.entry(header_words + body.words, emit, body.facts)
-
-
-def compile_native(spec: KernelSpec, capability: tuple[int, int], launch_bounds: Any) -> Artefact:
-    """Compile a kernel that finds its own index."""
-    with global_compiler_lock:
-        cuda = _CudaCompiler(spec, capability)
-        compiled = cuda.compile(spec.body, tuple(map(numba_type, spec.arguments)))
-
-        def emit(context: Any, builder: Any, words: list[Any]) -> Emitter:
-            emitter, rest = Emitter(context, builder, lambda status: None), iter(words)
-            arguments = [emitter.unpack(packed, rest) for packed in spec.arguments]
-            emitter.call(compiled, *arguments, defaults=omitted(spec.body, len(arguments)))
-            return emitter
-
-        return cuda.entry(sum(packed.words for packed in spec.arguments), emit, {}, launch_bounds)
+    facts = Entries(
+        *(checked, proved, proof.steps, can_fail(checked), can_fail(proved or checked)),
+        *([axis[1] for axis in box_axes(spec.extent)], body.returns),
+        *(failures, descriptions),
+    )
+    return Artefact(ptx.encode(), facts, portable)
 
 
-@contextlib.contextmanager
-def _like_the_cpu(checked: bool) -> Iterator[None]:
-    """Patch two gaps in numba-cuda for one compile. The compiler lock hides that from others.
+@functools.cache
+def _target_machine(capability: tuple[int, int]) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    known = max((each for each in _ARCHITECTURES if each <= capability), default=capability)
+    return llvm.Target.from_triple(_TRIPLE).create_target_machine(
+        cpu="sm_{}{}".format(*known), features=_PTX_VERSION, opt=3, codemodel="small"
+    )
 
-    It has bounds checks but no way to ask for them, and rejects a `raise` with run-time values.
-    """
 
-    def check_bounds(context: Any, builder: Any, index: Any, size: Any, axis: Any = None) -> None:
-        with builder.if_then(builder.icmp_unsigned(">=", index, size), likely=False):
-            builder.ret(ir.IntType(32)(OUT_OF_BOUNDS))
+def _check_parameters(body: Body, capability: tuple[int, int]) -> None:
+    """The driver would only say that the PTX is invalid."""
+    size = 8 * (len(Header._fields) + body.words)
+    if capability < (7, 0) and size > _PARAMETER_BYTES_BEFORE_VOLTA:
+        raise body.compiler.error(
+            f"its arguments and extent take {size:,} bytes, and this GPU allows "
+            f"{_PARAMETER_BYTES_BEFORE_VOLTA:,}; put scalars into an array"
+        )
 
-    def raise_without_values(self: Any, builder: Any, kind: Any, *args: Any, **kwargs: Any) -> None:
-        self.return_user_exc(builder, kind)
 
-    patches: list[tuple[Any, str, Any]] = [
-        (CUDACallConv, "return_dynamic_user_exc", raise_without_values)
-    ]
-    if checked:
-        patches += [
-            (CUDATargetContext, "enable_boundscheck", True),
-            (cgutils, "do_boundscheck", check_bounds),
-        ]
-    with contextlib.ExitStack() as undo:
-        for owner, name, replacement in patches:
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                undo.callback(delattr, owner, name)
-            setattr(owner, name, replacement)
-        yield
+def _descriptions(module: Any) -> dict[int, bytes]:
+    """Those of the exceptions that Numba's own functions may raise."""
+    found = {}
+    for variable in module.global_variables:
+        if variable.name.startswith(PICKLE_PREFIX) and "sha1" not in variable.name:
+            text = str(variable).encode().partition(b' c"')[2].partition(b'"')[0]
+            pickled = re.sub(rb"\\(\\|..)", _unescaped, text)
+            digest = hashlib.sha1(pickled, usedforsecurity=False).digest()
+            found[int.from_bytes(digest[:8], "little", signed=True)] = pickled
+    return found
+
+
+def _unescaped(escape: re.Match[bytes]) -> bytes:
+    """llvmlite gives a constant only as text, with two hexadecimal digits for most bytes."""
+    return escape[1] if len(escape[1]) == 1 else bytes.fromhex(escape[1].decode())
+
+
+def _in_libdevice(symbol: str) -> str | None:
+    """Its name there, if that is where it must come from."""
+    if not (match := _MATHEMATICAL.fullmatch(symbol)) or _NATIVE.match(symbol):
+        return None
+    name = match["c"] or match["intrinsic"] + "f" * (match["bits"] == "32")
+    is_known = {name, name.removesuffix("f")} & {*_IN_LIBDEVICE, *_INSTRUCTIONS}
+    return f"__nv_{name}" if is_known else None
+
+
+def _needs_of_the_cpu(module: Any) -> set[str]:
+    symbols = linking.declared_symbols(module)
+    needs = {name for name in symbols if not (_NATIVE.match(name) or _in_libdevice(name))}
+    host_only = (ADDRESS_PREFIX, ENVIRONMENT_PREFIX)
+    needs |= {each.name for each in module.global_variables if each.name.startswith(host_only)}
+    # LLVM's remainder is not exact on a GPU. Only Numba's code for NumPy's functions has one.
+    return needs | {each.name for each in module.functions if " = frem " in str(each)}
+
+
+def _refusal(compiler: Compiler, module: Any, needs: set[str]) -> CompileError:
+    """Points at the first line with a call that leads to one of `needs`."""
+    users = {each.name: set(re.findall(r'@"?([\w.$]+)', str(each))) for each in module.functions}
+    ours = compiler.symbols
+    while more := {name for name, used in users.items() if used & needs} - needs - ours:
+        needs |= more
+    line = next((line for name, line in compiler.first_calls.items() if name in needs), None)
+    return compiler.error(
+        "this needs the host's memory or Python, so only the CPU can run it. On a GPU nothing can "
+        "allocate or print: use an aa.local_array and loops, or assign to a row of an array",
+        line,
+    )
+
+
+def _link_libdevice(module: Any, entries: list[str], libdevice: Callable[[], bytes]) -> None:
+    """Several symbols may stand for one function, so each becomes a function that calls it."""
+    forwarders = ir.Module()
+    for function in list(module.functions):
+        if function.is_declaration and (target := _in_libdevice(function.name)):
+            types = [_SCALARS[str(kind)] for kind in function.global_value_type.elements]
+            kind = ir.FunctionType(types[0], types[1:])
+            function.name = f"asyncaccel.{function.name}"
+            forwarder = ir.Function(forwarders, kind, function.name)
+            builder = ir.IRBuilder(forwarder.append_basic_block())
+            callee = forwarders.globals.get(target) or ir.Function(forwarders, kind, target)
+            builder.ret(builder.call(callee, forwarder.args))
+    if forwarders.functions:
+        library = llvm.parse_bitcode(libdevice())
+        for function in library.functions:
+            if not function.is_declaration:
+                function.linkage = "linkonce_odr"  # Only those that are called get linked.
+        linking.link_in(module, llvm.parse_assembly(str(forwarders)), entries)
+        linking.link_in(module, library, entries)
+
+
+_SCALARS = {"double": ir.DoubleType(), "float": ir.FloatType(), "i32": ir.IntType(32)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from enum import Enum, auto
 from typing import Any
 
@@ -15,6 +16,26 @@ class Hint(Enum):
     SHORT = auto()
     #: A constant number of passes. LLVM would unroll it first, and then have no loop to vectorise.
     VECTORISE_FIRST = auto()
+
+
+_BYTECODE_OFFSET = re.compile(r"B(\d+)")  # Numba names each block for its place in the bytecode.
+
+
+def mark_python_loops(module: Any) -> None:
+    """Give `Hint.SHORT` to each loop that Numba lowered into `module` from Python code."""
+    for function in module.functions:
+        for block in function.blocks:
+            if block.is_terminated and _jumps_back(block):
+                attach(Hint.SHORT, block.terminator)
+
+
+def _jumps_back(block: Any) -> bool:
+    targets = (item.name for item in block.terminator.operands if isinstance(item, ir.Block))
+    here = _BYTECODE_OFFSET.match(block.name)
+    return here is not None and any(
+        there and int(there[1]) <= int(here[1])
+        for there in map(_BYTECODE_OFFSET.fullmatch, targets)
+    )
 
 
 def attach(hint: Hint, branch: Any) -> None:

@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from numba.core import cgutils, types
+from numba import types
 
 from ..frozen import FrozenFunction
-from ..signature import UNALIGNED, Array, Packed, Tuple
-from .emitter import WORD, Emitter, array_at, extremum, numba_type, word
+from ..signature import UNALIGNED, Array, Packed
+from .emitter import Emitter, word
+from .numba_internals import Value, cgutils
 
 _MAX_ELEMENTS = 64
 
@@ -71,54 +72,30 @@ def _subscript(function: FrozenFunction, name: str, *steps: dis.Instruction) -> 
 
 
 def hoist(
-    emitter: Emitter,
-    arguments: list[tuple[Packed, Any]],
-    subscripts: dict[int, set[int]],
-    written: tuple[bool, ...],
-) -> tuple[list[Any], Any]:
-    """The arguments with copies in place of such arrays, and whether those may be used."""
-    builder, values = emitter.builder, [value for _, value in arguments]
-    arrays = [each for argument in arguments for each in _arrays_in(emitter, *argument)]
-    targets = [_bounds(emitter, each) for each, flag in zip(arrays, written, strict=True) if flag]
+    emitter: Emitter, given: list[Value], subscripts: dict[int, set[int]], written: tuple[bool, ...]
+) -> tuple[list[Value], Any]:
+    """`given` with copies in place of such arrays, and whether those may be used."""
+    builder, values = emitter.builder, list(given)
+    arrays = [each for value in given for each in _arrays_in(emitter, value)]
+    targets = [each for each, is_written in zip(arrays, written, strict=True) if is_written]
     apart: list[Any] = []
     for place, constants in subscripts.items():
-        (array,), kind = _arrays_in(emitter, *arguments[place]), numba_type(arguments[place][0])
-        low, high = _bounds(emitter, array)
-        apart += (
-            builder.or_(builder.icmp_signed("<=", high, a), builder.icmp_signed("<=", b, low))
-            for a, b in targets
-        )
-        length, stride = (builder.extract_value(each, 0) for each in (array.shape, array.strides))
-        size = emitter.context.get_abi_sizeof(array.data.type.pointee)
-        copy = emitter.scratch(array.data.type.pointee, max(constants) + 1)
-        data = builder.bitcast(array.data, copy.type)
+        apart += (emitter.are_apart(given[place], target) for target in targets)
+        kind, (data, (length,), (stride,)) = given[place].type, emitter.parts_of(given[place])
+        size = emitter.size_of(kind.dtype)
+        copy = emitter.scratch(emitter.context.get_data_type(kind.dtype), max(constants) + 1)
         for constant in sorted(constants):
             # The kernel may reach a subscript only for arrays that are long enough.
             with builder.if_then(builder.icmp_signed(">", length, word(constant)), likely=True):
                 element = emitter.load(emitter.at(data, stride, constant), kind.dtype)
                 emitter.store(emitter.at(copy, word(constant), size), kind.dtype, element)
-        values[place] = array_at(emitter.context, builder, kind, copy, [length], [word(size)])
+        values[place] = Value(kind, emitter.array_at(kind, copy, [length], [word(size)]))
     return values, reduce(builder.and_, apart, cgutils.true_bit)
 
 
-def _arrays_in(emitter: Emitter, packed: Packed, value: Any) -> Iterator[Any]:
-    if isinstance(packed, Array):
-        yield emitter.context.make_array(numba_type(packed))(
-            emitter.context, emitter.builder, value
-        )
-    elif isinstance(packed, Tuple):
-        for place, item in enumerate(packed.items):
-            yield from _arrays_in(emitter, item, emitter.builder.extract_value(value, place))
-
-
-def _bounds(emitter: Emitter, array: Any) -> tuple[Any, Any]:
-    """The address of an array's first byte, and of the one after its last."""
-    builder = emitter.builder
-    low = builder.ptrtoint(array.data, WORD)
-    high = builder.add(low, array.itemsize)
-    axes = (cgutils.unpack_tuple(builder, each) for each in (array.shape, array.strides))
-    for length, stride in zip(*axes, strict=True):
-        reach = builder.mul(builder.sub(length, word(1)), stride)
-        low = builder.add(low, emitter.least(reach, word(0)))
-        high = builder.add(high, extremum(builder, "max", types.int64, reach, word(0)))
-    return low, high
+def _arrays_in(emitter: Emitter, value: Value) -> Iterator[Value]:
+    if isinstance(value.type, types.Array):
+        yield value
+    elif isinstance(value.type, types.BaseTuple):
+        for item in emitter.items(value):
+            yield from _arrays_in(emitter, item)

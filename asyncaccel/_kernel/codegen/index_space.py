@@ -1,22 +1,27 @@
-"""From positions in an extent to the indices that the kernel gets."""
+"""From positions in an extent to the coordinates of the kernel's index."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
-from numba.core import cgutils, types
+from numba import types
 
+from ..._native import ProofStep
 from ..extents import LIMIT, Grouped, Listed
 from ..signature import Array, Packed, Scalar, Tuple
-from . import wraparound
-from .emitter import WORD, Emitter, numba_type, word
+from .emitter import WORD, Emitter, word
 from .hints import Hint
+from .kernel_types import numba_type
+from .proofs import Interval, Program
 
-Visit = Callable[[Any], None]
-# Emits a loop that visits `index_at(k)` for each k below `count`: (count, index_at, cold).
-Run = Callable[[Any, Callable[[Any], Any], bool], None]
+Coordinates = list[Any]
+Visit = Callable[[Coordinates], object]
+#: Emits a loop that visits `at(k)` for each k below `count`: (count, at, is_row). In a row, only
+#: the last coordinate changes, and only in one direction.
+Run = Callable[[Any, Callable[[Any], Coordinates], bool], None]
 
 
 def index_type(extent: Packed) -> Any:
@@ -28,12 +33,36 @@ def index_type(extent: Packed) -> Any:
     return types.int64
 
 
+def box_axes(extent: Packed) -> list[range]:
+    """For each axis, where its start, its size and any step are among the extent's words."""
+    assert isinstance(extent, Tuple)
+    if extent.kind is not tuple:
+        return []
+    axes = (extent,) if index_type(extent) == types.int64 else extent.items
+    ends = accumulate(axis.words for axis in axes)
+    return [range(end - axis.words, end) for axis, end in zip(axes, ends, strict=True)]
+
+
+def box_intervals(program: Program, extent: Packed, first_word: int) -> list[Interval]:
+    """What each coordinate lies in, over the whole of a box."""
+    intervals = []
+    for axis in box_axes(extent):
+        start, size, *step = (program.input(first_word + place) for place in axis)
+        steps = program.apply(ProofStep.SUBTRACT, size, program.constant(1))
+        reach = program.apply(ProofStep.MULTIPLY, steps, *step) if step else steps
+        last = program.apply(ProofStep.ADD, start, reach)
+        intervals.append(program.between(start, last) if step else (start, last))
+    return intervals
+
+
 class IndexSpace(ABC):
     """An extent, read from its words."""
 
-    def __init__(self, emitter: Emitter, extent: Tuple) -> None:
+    #: Those of a box. Other extents have one axis of positions, whose size the launcher gives.
+    sizes: list[Any] | None = None
+
+    def __init__(self, emitter: Emitter) -> None:
         self.emitter = emitter
-        self._is_tuple = isinstance(index_type(extent), types.UniTuple)
 
     @staticmethod
     def read(emitter: Emitter, extent: Packed, words: Iterator[Any]) -> IndexSpace:
@@ -43,20 +72,15 @@ class IndexSpace(ABC):
         return (_List if extent.kind is Listed else _Box)(emitter, extent, words)
 
     @abstractmethod
-    def one(self, position: Any, visit: Visit) -> None:
-        """Visit what one position stands for, as a GPU thread does."""
+    def one(self, offsets: list[Any], visit: Visit) -> None:
+        """Visit what one position on each axis stands for, as a GPU thread does."""
 
     @abstractmethod
     def many(self, begin: Any, end: Any, run: Run) -> None:
-        """Cover a non-empty range of positions with simple loops, as a CPU thread does."""
-
-    def _index(self, coordinates: list[Any]) -> Any:
-        if self._is_tuple:
-            return cgutils.pack_array(self.emitter.builder, coordinates, WORD)
-        return coordinates[0]
+        """Cover a non-empty range of flat positions with simple loops, as a CPU thread does."""
 
     def _not_negative(self, index: Any) -> Any:
-        """Changes nothing, but tells LLVM that Numba's test for a negative index is needless."""
+        """Changes nothing, but tells LLVM that a test for a negative index is needless."""
         return self.emitter.builder.and_(index, word(LIMIT - 1))
 
     def _table(self, packed: Packed, words: Iterator[Any]) -> Callable[[Any], Any]:
@@ -70,27 +94,28 @@ class IndexSpace(ABC):
 
 
 class _Box(IndexSpace):
+    sizes: list[Any]
+
     def __init__(self, emitter: Emitter, extent: Tuple, words: Iterator[Any]) -> None:
-        super().__init__(emitter, extent)
-        axes = extent.items if self._is_tuple else (extent,)
-        self._axes = [[next(words) for _ in range(axis.words)] for axis in axes]
-        self._sizes = [axis[1] for axis in self._axes]
+        super().__init__(emitter)
+        self._axes = [[next(words) for _ in axis] for axis in box_axes(extent)]
+        self.sizes = [axis[1] for axis in self._axes]
 
     def _along(self, axis: list[Any], offset: Any) -> Any:
         start, _, *step = axis
-        return self.emitter.add(start, self.emitter.builder.mul(offset, *step) if step else offset)
+        distance = self.emitter.builder.mul(offset, *step, flags=["nsw"]) if step else offset
+        return self.emitter.add(start, distance)
 
-    def one(self, position: Any, visit: Visit) -> None:
-        offsets = self.emitter.unravel(position, self._sizes)
-        visit(self._index(list(map(self._along, self._axes, offsets))))
+    def one(self, offsets: list[Any], visit: Visit) -> None:
+        visit(list(map(self._along, self._axes, offsets)))
 
     def many(self, begin: Any, end: Any, run: Run) -> None:
         emitter, builder = self.emitter, self.emitter.builder
         if len(self._axes) == 1:
             self._row([], begin, builder.sub(end, begin), run)
             return
-        width = self._sizes[-1]
-        *outer, column = emitter.unravel(begin, self._sizes)
+        width = self.sizes[-1]
+        *outer, column = emitter.unravel(begin, self.sizes)
         counters = [emitter.variable(offset) for offset in outer]
         with emitter.loop(builder.sub(begin, column), end, width, hint=Hint.COLD) as row:
             skipped = builder.sub(begin, emitter.least(row, begin))
@@ -100,52 +125,36 @@ class _Box(IndexSpace):
             carry = word(1)
             for axis in reversed(range(len(counters))):
                 stepped = builder.add(offsets[axis], carry)
-                wraps = builder.icmp_signed("==", stepped, self._sizes[axis])
+                wraps = builder.icmp_signed("==", stepped, self.sizes[axis])
                 builder.store(builder.select(wraps, word(0), stepped), counters[axis])
                 carry = builder.zext(wraps, WORD)
 
-    def _row(self, outer: list[Any], offset: Any, count: Any, run: Run) -> None:
-        emitter, builder, axis = self.emitter, self.emitter.builder, self._axes[-1]
-
-        def anywhere(k: Any) -> Any:
-            return self._index([*outer, self._along(axis, emitter.add(offset, k))])
-
-        if len(axis) == 3:
-            run(count, anywhere, False)
-            return
-        margin = wraparound.margin(builder)
-        past_margin = builder.sub(self._along(axis, offset), margin)
-        head = emitter.least(builder.neg(emitter.least(past_margin, word(0))), count)
-        run(head, anywhere, True)
-        base = self._not_negative(builder.add(past_margin, head))
-        run(
-            builder.sub(count, head),
-            lambda k: self._index([*outer, emitter.add(emitter.add(base, k), margin)]),
-            False,
-        )
+    def _row(self, outer: Coordinates, offset: Any, count: Any, run: Run) -> None:
+        add = self.emitter.add
+        run(count, lambda k: [*outer, self._along(self._axes[-1], add(offset, k))], True)
 
 
 class _List(IndexSpace):
     def __init__(self, emitter: Emitter, extent: Tuple, words: Iterator[Any]) -> None:
-        super().__init__(emitter, extent)
+        super().__init__(emitter)
         ids = extent.items[0]
         columns = ids.items if isinstance(ids, Tuple) else (ids,)
         self._columns = [self._table(column, words) for column in columns]
 
-    def _index_at(self, position: Any) -> Any:
-        return self._index([column(position) for column in self._columns])
+    def _at(self, position: Any) -> Coordinates:
+        return [column(position) for column in self._columns]
 
-    def one(self, position: Any, visit: Visit) -> None:
-        visit(self._index_at(position))
+    def one(self, offsets: list[Any], visit: Visit) -> None:
+        visit(self._at(*offsets))
 
     def many(self, begin: Any, end: Any, run: Run) -> None:
         count = self.emitter.builder.sub(end, begin)
-        run(count, lambda k: self._index_at(self.emitter.add(begin, k)), False)
+        run(count, lambda k: self._at(self.emitter.add(begin, k)), False)
 
 
 class _Groups(IndexSpace):
     def __init__(self, emitter: Emitter, extent: Tuple, words: Iterator[Any]) -> None:
-        super().__init__(emitter, extent)
+        super().__init__(emitter)
         spans, ids = extent.items
         self._spans = self._table(spans, words)
         address, length, stride = (next(words) for _ in range(ids.words))
@@ -159,23 +168,25 @@ class _Groups(IndexSpace):
         first, last = self._spans(row), self._spans(emitter.add(row, word(1)))
         return self._not_negative(first), emitter.builder.sub(last, first)
 
-    def one(self, position: Any, visit: Visit) -> None:
+    def one(self, offsets: list[Any], visit: Visit) -> None:
         emitter, builder = self.emitter, self.emitter.builder
-        start, count = self._span(position)
+        start, count = self._span(*offsets)
         with emitter.loop(start, emitter.add(start, count), hint=Hint.COLD) as place:
             index = emitter.variable(place)
             with builder.if_then(builder.not_(self._in_own_order)):
                 builder.store(self._ids(place), index)
-            visit(self._not_negative(builder.load(index)))
+            visit([self._not_negative(builder.load(index))])
 
     def many(self, begin: Any, end: Any, run: Run) -> None:
         emitter = self.emitter
         with emitter.loop(begin, end, hint=Hint.COLD) as position:
             start, count = self._span(position)
-            with emitter.builder.if_else(self._in_own_order) as (consecutive, listed):
+
+            def listed(k: Any) -> Coordinates:
+                return [self._not_negative(self._ids(emitter.add(start, k)))]
+
+            with emitter.builder.if_else(self._in_own_order) as (consecutive, scattered):
                 with consecutive:
-                    run(count, lambda k: emitter.add(start, k), False)
-                with listed:
-                    run(
-                        count, lambda k: self._not_negative(self._ids(emitter.add(start, k))), False
-                    )
+                    run(count, lambda k: [emitter.add(start, k)], True)
+                with scattered:
+                    run(count, listed, False)

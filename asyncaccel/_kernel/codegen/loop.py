@@ -2,86 +2,153 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from numba.core import cgutils, types
-from numba.np.numpy_support import as_dtype
+from llvmlite import ir
+from numba import types
 
-from ..signature import Array, Packed
+from ..failures import LINE
+from ..signature import Array
 from ..spec import ReductionLayout
-from .compiler import Compiler, omitted
-from .emitter import ADDRESS, Emitter, numba_type, word
+from . import atomics, proofs
+from .compiler import Compiler
+from .emitter import WORD, Emitter, report_name, word
 from .index_space import IndexSpace, index_type
+from .kernel_types import computed_as, is_number, numba_type
+from .linking import simplify
+from .numba_internals import Value, as_dtype, cgutils, linked
+from .proofs import NO_PROOF, Interval, Program, Proof
 from .totals import Total
 
 
 class Body:
     """The kernel's own code, and the totals of what it returns if this is a reduction."""
 
-    def __init__(self, compiler: Compiler, hidden_params: tuple[Packed, ...]) -> None:
-        spec = compiler.spec
-        self.spec = spec
-        self.extent = hidden_params[-1]
-        self.destination = None if spec.ops is None else hidden_params[0]
-        self.words = sum(packed.words for packed in (*hidden_params, *spec.arguments))
-        argument_types = (index_type(self.extent), *map(numba_type, spec.arguments))
-        self.compiled = compiler.compile(spec.body, argument_types)
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler, self.spec = compiler, (spec := compiler.spec)
+        self.destination = None if spec.source.ops is None else spec.leading[0]
+        self.extent_word = 0 if self.destination is None else self.destination.words
+        self.words = sum(each.words for each in (*spec.leading, *spec.arguments, *spec.captured))
+        self.index_type = index_type(spec.extent)
+        self.axes = len(self.index_type) if isinstance(self.index_type, types.BaseTuple) else 1
+        kinds = [self.index_type, *map(numba_type, spec.arguments)]
+        self.call = compiler.call(compiler.thaw(spec.source.body), kinds)
+        self.is_tuple = isinstance(self.call.return_type, types.BaseTuple)
         self.totals: list[Total] = []
-        self.facts: dict[str, Any] = {}
-        self.is_tuple = isinstance(self.compiled.signature.return_type, types.BaseTuple)
+        self.returns: tuple[list[str], bool] | None = None
         self.record_size = 0
-        if spec.ops is not None:
-            self._prepare_totals(compiler)
+        if spec.source.ops is not None:
+            self._prepare_totals()
 
-    def _prepare_totals(self, compiler: Compiler) -> None:
-        returned = self.compiled.signature.return_type
+    def _prepare_totals(self) -> None:
+        returned = self.call.return_type
         terms = tuple(returned) if self.is_tuple else (returned,)
-        if not terms or not all(isinstance(term, (types.Number, types.Boolean)) for term in terms):
-            raise compiler.error(
+        if not terms or not all(map(is_number, terms)):
+            raise self.compiler.error(
                 "launch_reduce needs a kernel that returns a number or a tuple of numbers "
                 f"on every path, but this one returns {returned}"
             )
-        names = [as_dtype(types.unliteral(term)).name for term in terms]
-        reduction = ReductionLayout.of(self.spec, names, self.is_tuple)
+        self.returns = (
+            [as_dtype(computed_as(types.unliteral(t))).name for t in terms],
+            self.is_tuple,
+        )
+        reduction = ReductionLayout.of(self.spec, *self.returns)
         if isinstance(self.destination, Array):
             reduction.check_out_dtype(self.spec.name, self.destination.dtype)
-        self.facts["returns"] = [names, self.is_tuple]
         self.record_size = reduction.record.itemsize
-        self.totals = [Total.of(compiler, reduction, *pair) for pair in enumerate(terms)]
+        self.totals = [Total.of(self.compiler, reduction, *pair) for pair in enumerate(terms)]
+
+    def prove(self, program: Program, coordinates: Sequence[Interval | None]) -> Proof:
+        """For indices within these intervals. The program's first inputs are the words."""
+        if not self.compiler.subscript_count:
+            return NO_PROOF
+
+        def emit(module: Any) -> None:
+            proofs.define_functions(module, for_tracing=True)
+            kind = ir.FunctionType(ir.VoidType(), [WORD] * (self.words + self.axes))
+            function = ir.Function(module, kind, "probe")
+            builder = ir.IRBuilder(function.append_basic_block())
+            emitter = Emitter(
+                self.compiler, self.compiler.context, builder, on_error=builder.ret_void
+            )
+            loop = Loop(self, emitter, iter(function.args))
+            loop.run(function.args[self.words :], NO_PROOF)
+            builder.ret_void()
+
+        module = linked(self.compiler.context, emit)
+        simplify(module, ["probe"], "simplify_cfg jump_threading instruction_combine")
+        words = [(program.input(k),) * 2 for k in range(self.words)]
+        return proofs.prove(module.get_function("probe"), program, [*words, *coordinates])
+
+    def linked(self, emit: Callable[[Any], None]) -> Any:
+        """A parsed module of the entry points that `emit` makes, and of all that they call."""
+
+        def emit_all(module: Any) -> None:
+            proofs.define_functions(module, for_tracing=False)
+            emit(module)
+            for size in sorted(self.compiler.report_sizes):
+                self._define_report(module, size)
+
+        return linked(self.compiler.context, emit_all)
+
+    def _define_report(self, module: Any, size: int) -> None:
+        """It takes the address of a failure record and its first words, and fills a blank one."""
+        kind = ir.FunctionType(ir.VoidType(), [WORD] * (1 + size))
+        function = cgutils.get_or_insert_function(module, kind, report_name(size))
+        # Inlined, it would have every subscript keep its words in registers.
+        for attribute in ("noinline", "cold", "nounwind"):
+            function.attributes.add(attribute)
+        builder, (address, *words) = ir.IRBuilder(function.append_basic_block()), function.args
+        emitter = Emitter(self.compiler, self.compiler.context, builder)
+        record, order = emitter.address(address), atomics.ordering(emitter)
+        line = emitter.pointer(emitter.at(record, word(LINE), 8), types.int64)
+        # A GPU's is in the host's memory, where atomics are slow, and a million threads may fail.
+        with builder.if_then(emitter.equal(builder.load_atomic(line, order, 8), 0)):
+            claim = builder.cmpxchg(line, word(0), words[LINE], order, "monotonic")
+            with builder.if_then(builder.extract_value(claim, 1)):
+                for place in range(LINE + 1, size):
+                    emitter.store(emitter.at(record, word(place), 8), types.int64, words[place])
+        builder.ret_void()
 
 
 class Loop:
     """A body within one entry point, with that entry point's words unpacked."""
 
     def __init__(self, body: Body, emitter: Emitter, words: Iterator[Any]) -> None:
-        self._body = body
-        self._emitter = emitter
-        size = 0 if body.destination is None else body.destination.words
-        self._destination = [next(words) for _ in range(size)]
-        self.index_space = IndexSpace.read(emitter, body.extent, words)
-        self.arguments = [emitter.unpack(packed, words) for packed in body.spec.arguments]
+        self._body, self._emitter, spec = body, emitter, body.spec
+        self.words = [next(words) for _ in range(body.words)]
+        rest = iter(self.words[body.extent_word :])
+        self.index_space = IndexSpace.read(emitter, spec.extent, rest)
+        self.arguments, self.captured = (
+            [Value(numba_type(packed), emitter.unpack(packed, rest)) for packed in group]
+            for group in (spec.arguments, spec.captured)
+        )
+        emitter.capture([value.ir for value in self.captured])
+        emitter.rely_on(NO_PROOF.table(emitter))
 
-    def run(self, index: Any, arguments: list[Any] | None = None) -> list[Any]:
+    def run(
+        self, coordinates: Sequence[Any], proof: Proof, arguments: list[Value] | None = None
+    ) -> list[Any]:
         """Call the kernel, by default with its own arguments, and give one term for each total."""
-        body, arguments = self._body, arguments or self.arguments
-        defaults = omitted(body.spec.body, 1 + len(arguments))
-        returned = self._emitter.call(body.compiled, index, *arguments, defaults=defaults)
+        body, emitter = self._body, self._emitter
+        axes = [Value(types.int64, coordinate) for coordinate in coordinates]
+        index = axes[0] if body.index_type == types.int64 else emitter.make_tuple(axes)
+        emitter.rely_on(proof.table(emitter))
+        returned = body.call.emit(emitter, index, *(arguments or self.arguments))
         if not body.totals:
+            emitter.context.nrt.decref(emitter.builder, *returned)
             return []
-        if body.is_tuple:
-            return list(cgutils.unpack_tuple(self._emitter.builder, returned, len(body.totals)))
-        return [returned]
+        return [term.ir for term in (emitter.items(returned) if body.is_tuple else [returned])]
 
     def deliver(self, place: int, cell: Any) -> None:
         """Store the finished total number `place` in `out`, or else in the result record."""
         emitter, builder = self._emitter, self._emitter.builder
         out, total = self._body.destination, self._body.totals[place]
         if not isinstance(out, Array):
-            record = builder.inttoptr(self._destination[0], ADDRESS)
-            total.export(emitter, cell, total.cell_in(emitter, record))
+            total.export(emitter, cell, total.cell_in(emitter, emitter.address(self.words[0])))
             return
-        address, shape, strides = emitter.array_parts(out, iter(self._destination))
+        address, shape, strides = emitter.array_parts(out, iter(self.words))
         for coordinate, stride in zip(emitter.unravel(word(place), shape), strides, strict=True):
             address = emitter.at(address, builder.mul(coordinate, stride))
         array = numba_type(out)

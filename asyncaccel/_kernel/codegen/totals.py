@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.np.numpy_support import from_dtype
+from numba import types
 
 from ..exact import DIGIT_BITS, DIGITS, LIMBS
-from ..language import function
+from ..failures import Line
 from ..ops import EXACT_SUM, MAX, MIN, PROD, SUM, Op
 from ..spec import ReductionLayout
 from . import limbs
 from .compiler import Compiler
-from .emitter import BYTE, WORD, Emitter, array_at, extremum, word
+from .emitter import WORD, Emitter, extremum, word
 from .hints import Hint
+from .kernel_types import HALF, is_number
+from .numba_internals import Value, from_dtype
 
 WORDS = types.Array(types.int64, 1, "C")
-
-
-@function
-def _add(a: complex, b: complex) -> complex:
-    return a + b
-
-
-@function
-def _multiply(a: complex, b: complex) -> complex:
-    return a * b
 
 
 class Total(ABC):
@@ -90,6 +82,19 @@ class Total(ABC):
 class PlainTotal(Total):
     """A total that is one number."""
 
+    def __init__(
+        self, compiler: Compiler, reduction: ReductionLayout, place: int, term_type: Any
+    ) -> None:
+        super().__init__(compiler, reduction, place, term_type)
+        if frozen := compiler.spec.source.combines.get(self.op):
+            code = frozen.code
+            line = Line(code.co_name, code.co_filename, code.co_firstlineno)
+            if not code.co_argcount - len(frozen.defaults or ()) <= 2 <= code.co_argcount:
+                raise compiler.error("an Op combines with a function of two values", line)
+            self._custom = compiler.call(compiler.thaw(frozen), (self.type, self.type))
+            if not is_number(returned := self._custom.return_type):
+                raise compiler.error(f"an Op must return a number, not {returned}", line)
+
     def clear(self, emitter: Emitter, cell: Any) -> None:
         identity = self.op.identity_for(self.dtype).item()
         constant = emitter.context.get_constant_generic(emitter.builder, self.type, identity)
@@ -113,35 +118,23 @@ class PlainTotal(Total):
         emitter.store(cell, self.type, self._combine(emitter, emitter.load(cell, self.type), value))
 
     def _combine(self, emitter: Emitter, a: Any, b: Any) -> Any:
-        builder, context, op = emitter.builder, emitter.context, self.op
+        builder, op, operands = emitter.builder, self.op, (Value(self.type, a), Value(self.type, b))
         if op in (MIN, MAX):
             return extremum(builder, op.name.lower(), self.type, a, b)
+        if op is SUM and isinstance(self.type, types.Float):
+            # On a GPU a dot product's term may be fused into the sum, as in the kernel's own code.
+            return builder.fadd(a, b, flags=["contract"] * emitter.is_for_gpu)
         if op in (SUM, PROD):
-            if isinstance(self.type, types.Integer):
-                return builder.add(a, b) if op is SUM else builder.mul(a, b)
-            if isinstance(self.type, types.Float):
-                return builder.fadd(a, b) if op is SUM else builder.fmul(a, b)
-            helper = _add if op is SUM else _multiply
-            combine = self.compiler.compile_helper(helper, self.type, self.type)
-        else:
-            combine = self._custom_combine()
-        returned = combine.signature.return_type
-        return context.cast(builder, emitter.call(combine, a, b), returned, self.type)
-
-    def _custom_combine(self) -> Any:
-        combine = self.compiler.spec.combines[self.op]
-        compiled = self.compiler.compile(combine, (self.type, self.type))
-        returned = compiled.signature.return_type
-        if not isinstance(returned, (types.Number, types.Boolean)):
-            raise self.compiler.error(f"an Op must return a number, not {returned}", combine)
-        return compiled
+            function = operator.add if op is SUM else operator.mul
+            return emitter.cast(self.compiler.apply(emitter, function, *operands), self.type)
+        return emitter.cast(self._custom.emit(emitter, *operands), self.type)
 
 
 class ExactTotal(Total):
     """A total that is a row of limbs."""
 
     def clear(self, emitter: Emitter, cell: Any) -> None:
-        cgutils.memset(emitter.builder, cell, word(self.size), BYTE(0))
+        emitter.clear(cell, WORD, LIMBS)
 
     def absorb(self, emitter: Emitter, cell: Any, term: Any) -> None:
         add = self.compiler.compile_helper(limbs.add_term, WORDS, types.int64)
@@ -155,14 +148,15 @@ class ExactTotal(Total):
 
     def export(self, emitter: Emitter, cell: Any, target: Any) -> None:
         self.carry(emitter, cell)
-        self.clear(emitter, target)
-        self.merge(emitter, target, cell)
+        with emitter.loop(word(0), word(LIMBS), hint=Hint.COLD) as place:
+            limb = emitter.load(emitter.at(cell, place, 8), self.type)
+            emitter.store(emitter.at(target, place, 8), self.type, limb)
 
     def result(self, emitter: Emitter, cell: Any, result_type: Any) -> Any:
         builder = emitter.builder
         self.carry(emitter, cell)
         rounded = self.compiler.compile_helper(limbs.rounded_bits, WORDS, types.boolean)
-        to_odd = ir.IntType(1)(result_type in (types.float32, types.complex64))
+        to_odd = ir.IntType(1)(result_type in (HALF, types.float32, types.complex64))
         bits = emitter.call(rounded, word_array(emitter, cell, LIMBS), to_odd)
         value = builder.bitcast(bits, ir.DoubleType())
         return emitter.context.cast(builder, value, types.float64, result_type)
@@ -183,4 +177,4 @@ class ExactTotal(Total):
 
 
 def word_array(emitter: Emitter, address: Any, count: int) -> Any:
-    return array_at(emitter.context, emitter.builder, WORDS, address, [word(count)], [word(8)])
+    return emitter.array_at(WORDS, address, [word(count)], [word(8)])

@@ -132,7 +132,7 @@ static int32_t run_node(aa_cpu_graph *graph, int thread_index, int32_t position)
     aa_merge_fn merge = self->work.routine ? self->work.routine->merge : NULL;
     if (merge && !team->over) {
         int64_t error = merge(self->work.words, self->chunks, self->stride, self->partials);
-        if (error) aa_team_stop(team, error, position);
+        if (error && !aa_team_stop(team, error, position)) aa_drop_error(self->work.routine, error);
     }
     if (team->over) return NO_NODE;
     if (self->follower_count) return release(graph, self->followers, self->follower_count);

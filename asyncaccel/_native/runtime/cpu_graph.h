@@ -83,8 +83,8 @@ int aa_team_join(aa_team *);
 void aa_team_leave(aa_team *, int thread_index);
 /* Wakes sleeping members for new work, and with `from_pool` asks the pool for the missing ones. */
 void aa_team_wake(aa_team *, bool from_pool);
-/* Starts nothing more. The first error stands. */
-void aa_team_stop(aa_team *, int64_t error, int32_t node);
+/* Starts nothing more. The first error stands; says whether this is it. */
+bool aa_team_stop(aa_team *, int64_t error, int32_t node);
 void aa_team_run(aa_team *, int thread_index, aa_range *, bool measure, bool from_pool);
 /* Helps with others' ranges until a node is ready. False when the thread is to leave; thread 0 stays to the end. */
 bool aa_team_wait(aa_team *, int thread_index, uint64_t *seen_item);

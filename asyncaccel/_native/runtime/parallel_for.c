@@ -53,6 +53,19 @@ void aa_pool_reset(void) {
     pool_size = sleeping = 0;
 }
 
+/* The word of a failure record that links it to the next. */
+#define RECORD_LINK 2
+static _Atomic(int64_t *) late_records;
+
+void aa_drop_error(const aa_routine *routine, int64_t error) {
+    if (!routine->gives_records || error == AA_NO_MEMORY) return;
+    int64_t *record = (int64_t *)(intptr_t)error, *next = late_records;
+    do record[RECORD_LINK] = (intptr_t)next;
+    while (!atomic_compare_exchange_weak(&late_records, &next, record));
+}
+
+int64_t *aa_take_late_records(void) { return atomic_exchange(&late_records, NULL); }
+
 static int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 
 int64_t aa_chunk_size(const aa_work *work, int64_t count, int threads) {
@@ -99,7 +112,7 @@ static int64_t run_chunk(parallel_loop *loop, partition *partition) {
     int64_t size = loop->end - begin < loop->chunk_size ? loop->end - begin : loop->chunk_size;
     void *partial = loop->partials ? loop->partials + chunk * loop->stride : NULL;
     int64_t error = aa_run_chunk(loop->work, begin, begin + size, partial);
-    if (error) atomic_compare_exchange_strong(&loop->error, &(int64_t){0}, error);
+    if (error && !atomic_compare_exchange_strong(&loop->error, &(int64_t){0}, error)) aa_drop_error(loop->work->routine, error);
     return size;
 }
 

@@ -105,9 +105,8 @@ int64_t aa_accumulate(const void *words, int64_t begin, int64_t end, void *parti
 int64_t aa_await_handle(const void *words, int64_t begin, int64_t end, void *partial) {
     (void)begin, (void)end, (void)partial;
     const aa_await_words *await = words;
-    for (int64_t began = aa_now(); aa_spin_again(began, AA_SPIN_NS);) {
-        int status = await->query(await->handle);
-        if (status != await->not_ready) return status;
-    }
-    return await->wait(await->handle);
+    int64_t status = await->not_ready;
+    for (int64_t began = aa_now(); status == await->not_ready && aa_spin_again(began, AA_SPIN_NS);) status = await->query(await->handle);
+    if (status == await->not_ready) status = await->wait(await->handle);
+    return !status && await->failure && *await->failure ? AA_KERNEL_FAILED : status;
 }

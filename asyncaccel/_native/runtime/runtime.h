@@ -19,6 +19,7 @@
 #define AA_NO_THREAD INT64_MIN
 #define AA_NO_MEMORY (INT64_MIN + 1)
 #define AA_WITHDRAWN (INT64_MIN + 2)
+#define AA_KERNEL_FAILED (INT64_MIN + 8)
 
 /* ---- system.c ---- */
 
@@ -63,7 +64,12 @@ typedef struct {
     aa_merge_fn merge; /* reductions only */
     int64_t partial_bytes;
     _Atomic float ns_per_index; /* as last measured; negative before the first run */
+    bool gives_records;         /* its errors, but for AA_NO_MEMORY, are the addresses of failure records from malloc */
 } aa_routine;
+
+/* Only a job's first error is reported. The records of others may hold objects that only Python can free, so they wait in a list. */
+void aa_drop_error(const aa_routine *, int64_t error);
+int64_t *aa_take_late_records(void);
 
 typedef struct {
     aa_routine *routine; /* NULL for a marker, which runs nothing and only orders other work */
@@ -199,6 +205,7 @@ typedef struct {
     int (*query)(void *), (*wait)(void *);
     void *handle;
     int64_t not_ready;
+    int64_t *failure; /* if given, a word that the awaited work sets if it fails */
 } aa_await_words;
 
 int64_t aa_await_handle(const void *words, int64_t begin, int64_t end, void *partial);

@@ -95,10 +95,12 @@ void aa_team_wake(aa_team *team, bool from_pool) {
     if (from_pool) call_pool(team);
 }
 
-void aa_team_stop(aa_team *team, int64_t error, int32_t node) {
-    if (error && atomic_compare_exchange_strong(&team->error, &(int64_t){0}, error)) team->failed_node = node;
+bool aa_team_stop(aa_team *team, int64_t error, int32_t node) {
+    bool is_first = error && atomic_compare_exchange_strong(&team->error, &(int64_t){0}, error);
+    if (is_first) team->failed_node = node;
     team->over = true;
     wake_sleepers(team);
+    return is_first;
 }
 
 static void run_chunks(aa_team *team, const aa_range *range, int64_t first, int64_t last) {
@@ -108,7 +110,7 @@ static void run_chunks(aa_team *team, const aa_range *range, int64_t first, int6
         int64_t end = chunk + step == range->chunks ? range->end : begin + step * range->chunk_size;
         void *partial = range->partials ? range->partials + chunk * range->stride : NULL;
         int64_t error = aa_run_chunk(range->work, begin, end, partial);
-        if (error) aa_team_stop(team, error, range->node);
+        if (error && !aa_team_stop(team, error, range->node)) aa_drop_error(range->work->routine, error);
     }
 }
 

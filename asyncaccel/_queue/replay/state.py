@@ -320,10 +320,14 @@ def note_culprit(
     times: int,
 ) -> None:
     """Say which recorded call raised. `number` counts the passes up to the end of `operation`."""
-    position, not_begun = step.positions[0], 0
+    position, which = step.positions[0], f"pass {number}"
     if step.device_graph is not None:
         if not isinstance(operation, Work) or not (culprit := step.device_graph.culprit(operation)):
             return
-        position, not_begun = step.positions[culprit[0]], culprit[1]
+        position, later = step.positions[culprit[0]], culprit[1]
+        if later is not None:
+            which = f"pass {number - later}"
+        elif operation.count > 1:
+            which = f"one of the passes {number - operation.count + 1} to {number}"
     node = recorded.nodes[position]
-    add_note(error, f"raised by {node.describe()} in pass {number - not_begun} of {times}")
+    add_note(error, f"raised by {node.describe()} in {which} of {times}")
