@@ -76,6 +76,8 @@ class _Variant(Generic[C]):
 
     def join(self, numbers: _Numbers) -> bool:
         """Say whether it will have code for a launch with these captured numbers."""
+        if self.compiling.error is not None:
+            return False
         with self._lock:
             if self._joined is not None and numbers:
                 self._joined.append(numbers)

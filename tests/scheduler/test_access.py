@@ -10,7 +10,8 @@ import asyncaccel as aa
 from asyncaccel import _native
 from asyncaccel._kernel.access import Access
 from asyncaccel._kernel.access_source import const_pointers
-from asyncaccel._kernel.signature import parse
+from asyncaccel._kernel.frozen import Snapshot
+from asyncaccel._kernel.source import Source
 from asyncaccel._kernel.spec import KernelSpec
 from asyncaccel._task import graph
 from asyncaccel.testing import held
@@ -116,8 +117,8 @@ BODIES = {
 def written(function, args, extent=4):
     axes = tuple((0, size) for size in extent) if isinstance(extent, tuple) else (0, extent)
     hidden_params = _native.pack((axes,))[0]
-    spec = KernelSpec(function, _native.pack(args)[0])
-    return Access(spec.body, spec.arguments, parse(hidden_params)[-1]).written
+    spec = KernelSpec(Source(function, Snapshot()), hidden_params, _native.pack(args)[0])
+    return Access(spec).written
 
 
 @pytest.mark.parametrize(("body", "expected"), BODIES.items())
@@ -149,7 +150,7 @@ def accesses_of(submit, queue):
     return found
 
 
-def test_a_launch_goes_by_the_code_that_was_compiled(queue):
+def test_a_launch_goes_by_the_function_that_it_will_call(queue):
     helper = peek
 
     @aa.kernel
@@ -160,7 +161,7 @@ def test_a_launch_goes_by_the_code_that_was_compiled(queue):
     queue.launch(use, 3, x).wait()
     helper = poke
     # With `keep` it gets an operation of its own, as on a Scheduler.
-    assert accesses_of(lambda: queue.launch(use, 3, x, keep=()), queue) == [[(3,)], []]
+    assert accesses_of(lambda: queue.launch(use, 3, x, keep=()), queue) == [[], [(3,)]]
 
 
 @aa.kernel
