@@ -19,6 +19,7 @@ from .overhead import axpy
 C = "C with OpenMP"
 PRANGE = "Numba prange"
 SEQUENTIAL = "sequential C"
+TARGETS = {"spmv": 1.2, "spmv unchecked": 1.05}
 
 
 @aa.kernel
@@ -38,6 +39,9 @@ def spmv(i, starts, columns, values, x, y):
     for k in range(starts[i], starts[i + 1]):
         total += values[k] * x[columns[k]]
     y[i] = total
+
+
+unchecked_spmv = aa.kernel(spmv.py_func, boundscheck=False)
 
 
 @aa.kernel
@@ -106,7 +110,8 @@ def loops(queue, n):
     a = scipy.sparse.diags_array([-1.0, -1.0, 4.0, -1.0, -1.0], **bands)
     csr = (a.indptr, a.indices, a.data, x, z)
     peer = fastest_build(prange_spmv, csr, parallel=True)
-    yield Loop("spmv", lambda: queue.launch(spmv, n, *csr), peer, n, csr, a @ x)
+    for name, kernel in (("spmv", spmv), ("spmv unchecked", unchecked_spmv)):
+        yield Loop(name, partial(queue.launch, kernel, n, *csr), peer, n, csr, a @ x)
 
 
 def in_c(function, times, size, args):
@@ -126,7 +131,7 @@ def contenders_for(loop, library, times):
         for _ in range(times):
             loop.prange(*loop.args)
 
-    peer = in_c(library[loop.name], times, loop.size, loop.args)
+    peer = in_c(library[loop.name.split()[0]], times, loop.size, loop.args)
     return {"ours": repeated(loop.submit, times), C: peer, PRANGE: prange}
 
 
@@ -184,7 +189,7 @@ async def rows(settings):
                 await check_results(loop.name, once, loop.args[-1], loop.expected)
                 times = settings.size(max(5, 5 * 10 ** (7 - power)), 2)
                 contenders = contenders_for(loop, library, times)
-                work, target = f"{loop.name}, 10^{power}", 1.3 if loop.name == "stencil" else 1.15
+                work, target = f"{loop.name}, 10^{power}", TARGETS.get(loop.name, 1.1)
                 if power == 4:
                     with queue.record() as graph:
                         loop.submit()

@@ -112,18 +112,20 @@ def _evict(folder: Path) -> None:
 
 @functools.cache
 def _toolchain() -> str:
-    """A digest of this package's compiler and of the versions of those it builds on.
+    """A digest of this package's version and compiler, and of the versions of those it builds on.
 
     Versions are read from folder names: importing Numba to ask would cost more than a hit saves.
     """
-    digest = hashlib.sha256(sys.version.encode())
-    here = Path(__file__).parent
-    for source in (here.parent / "__init__.py", *sorted(here.rglob("*.py"))):  # with its version
-        digest.update(source.read_bytes())
-    for package in ("numba", "numba_cuda", "llvmlite", "numpy"):
-        found = importlib.util.find_spec(package)
-        if found is not None and found.origin is not None:
-            origin = Path(found.origin)
-            installed = [name for name in os.listdir(origin.parents[1]) if name.startswith(_TOOLS)]
-            digest.update(repr((sorted(installed), origin.stat().st_mtime_ns)).encode())
-    return digest.hexdigest()
+    here = os.path.dirname(__file__)
+    facts: list[object] = [sys.version, Path(here, os.pardir, "__init__.py").read_bytes()]
+    for folder in (here, os.path.join(here, "codegen")):
+        sources = (entry for entry in os.scandir(folder) if entry.name.endswith(".py"))
+        facts += sorted(
+            (each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in sources
+        )
+    specs = map(importlib.util.find_spec, ("numba", "llvmlite", "numpy"))
+    origins = [found.origin for found in specs if found and found.origin]
+    facts += (os.stat(origin).st_mtime_ns for origin in origins)
+    for folder in sorted({os.path.dirname(os.path.dirname(origin)) for origin in origins}):
+        facts += sorted(name for name in os.listdir(folder) if name.startswith(_TOOLS))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -6,6 +6,8 @@
 #: Stands for the value of a name that has none.
 MISSING = object()
 cdef object missing = MISSING
+#: What is watched of a function.
+cdef str CODE = "__code__", DEFAULTS = "__defaults__"
 
 
 @cython.final
@@ -50,6 +52,11 @@ cdef class Watch:
         if PyCell_Check(self.holder):
             content = PyCell_GET(self.holder)
             return missing if content == NULL else <object>content
+        if self.key is CODE and PyFunction_Check(self.holder):  # quicker than `getattr`
+            return <object>PyFunction_GET_CODE(self.holder)
+        if self.key is DEFAULTS and PyFunction_Check(self.holder):
+            content = PyFunction_GET_DEFAULTS(self.holder)
+            return None if content == NULL else <object>content
         return getattr(self.holder, self.key, missing)
 
 

@@ -250,6 +250,9 @@ cdef extern from "<sched.h>" nogil:
 
 
 cdef extern from "Python.h":
+    bint PyFunction_Check(object)
+    PyObject *PyFunction_GET_CODE(object)
+    PyObject *PyFunction_GET_DEFAULTS(object)
     bint PyCell_Check(object)
     PyObject *PyCell_GET(object)
     ctypedef void *PyThread_type_lock

@@ -146,6 +146,30 @@ async def test_views_and_other_containers_are_checked_too(queue, access):
         await queue.launch_reduce(kernel, 2, x)
 
 
+async def test_a_loop_between_bounds_from_memory_is_checked_against_each_array(queue):
+    @aa.kernel
+    def add_up(i, bounds, pair, seen):
+        total = 0.0
+        for k in range(bounds[i], bounds[i + 1]):
+            seen[k] = 1
+            total += pair[0][k] * pair[1][k]
+        return total
+
+    def run(start, stop, lengths):
+        x, y, seen = (queue.full(length, 2.0) for length in lengths)
+        return queue.launch_reduce(add_up, 1, queue.to_device([start, stop]), (x, y), seen)
+
+    assert [await run(*bounds, (4, 4, 4)) for bounds in [(0, 4), (-4, 4), (9, 2)]] == [16, 32, 0]
+    for lengths, name in [
+        ((3, 4, 4), r"pair\[0\]"),
+        ((4, 3, 4), r"pair\[1\]"),
+        ((4, 4, 3), "seen"),
+    ]:
+        for bounds in [(0, 4), (-4, 0)]:
+            with pytest.raises(IndexError, match=name):
+                await run(*bounds, lengths)
+
+
 async def test_an_array_of_indices_is_checked_on_the_cpu():
     async with aa.Queue("cpu") as queue:
         with pytest.raises(IndexError):

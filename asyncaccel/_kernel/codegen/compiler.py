@@ -29,6 +29,7 @@ from . import (
     rewrites,
     rows,
     subscripts,
+    versioning,
 )
 from . import numba_internals as numba
 from .emitter import DryEmitter, Emitter
@@ -252,6 +253,10 @@ class Compiler:
         rows.fuse(function, any(isinstance(kind, types.Array) for kind in self.slot_types))
         rewrites.raise_by_record(function, self.is_for_gpu)
         local_arrays.check_lifetimes(function)
+
+    def rewrite_last(self, function: Function) -> None:
+        if not function.catches:  # Numba could no longer tell where its `try` blocks are.
+            versioning.version_loops(function)
 
     def scope(self, context: Any, builder: Any, frame: Any, function: FunctionType) -> Emitter:
         name, is_ours = function.__name__, _is_ours(function)

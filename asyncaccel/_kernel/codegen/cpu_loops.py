@@ -16,7 +16,7 @@ from .hints import Hint, attach
 from .hoisting import constant_subscripts, hoist
 from .index_space import Coordinates, box_axes
 from .loop import Body, Loop
-from .numba_internals import Value
+from .numba_internals import Value, cgutils
 from .proofs import NO_PROOF, Program, Proof
 from .totals import WORDS, ExactTotal, Total, word_array
 
@@ -89,14 +89,15 @@ class _Tallies:
 
 
 def prove_rows(body: Body) -> Proof:
-    """After the words, its inputs are the first index of part of a row, and the last coordinate."""
+    """After the words, its inputs are the first index of a box, and the last."""
     if getattr(body.spec.extent, "kind", None) is Listed:
         return NO_PROOF
-    program, axes = Program(), box_axes(body.spec.extent)
-    *outer, first, last = (program.input(body.words + k) for k in range(body.axes + 1))
-    may_fall = bool(axes) and len(axes[-1]) == 3  # It has a step.
-    along = program.between(first, last) if may_fall else (first, last)
-    return body.prove(program, [*((each, each) for each in outer), along])
+    program, intervals = Program(), []
+    for axis, words in enumerate(box_axes(body.spec.extent) or [range(2)]):
+        first, last = (program.input(body.words + k * body.axes + axis) for k in range(2))
+        may_fall = len(words) == 3  # It has a step.
+        intervals.append(program.between(first, last) if may_fall else (first, last))
+    return body.prove(program, intervals)
 
 
 class _Chunk:
@@ -108,6 +109,17 @@ class _Chunk:
             _Tallies(emitter, total) if isinstance(total, ExactTotal) else _Lanes(emitter, total)
             for total in body.totals
         ]
+        #: Mostly the proof holds for all rows, and short ones could not pay for their own.
+        self._may_fail = cgutils.true_bit
+        if body.axes > 1 and proof.steps:
+            corners: Coordinates = []
+            sizes = loop.index_space.sizes or []
+            for offsets in (
+                [word(0)] * len(sizes),
+                [emitter.add(size, word(-1)) for size in sizes],
+            ):
+                loop.index_space.one(offsets, corners.extend)
+            self._may_fail = emitter.builder.not_(proof.holds(emitter, [*loop.words, *corners]))
         self._hoisted: list[Value] | None = None
         if subscripts := constant_subscripts(body.spec.source.body, body.spec.arguments):
             given, written = [*loop.arguments, *loop.captured], Access(body.spec).written
@@ -121,15 +133,28 @@ class _Chunk:
             self._run_hot(count, at, NO_PROOF)
             return
         first, stop = self._proved_part(count, at)
-        # One copy of the slow loop serves both ends.
-        with emitter.loop(word(0), word(2), hint=Hint.COLD) as end:
-            is_head = emitter.equal(end, 0)
-            bounds = builder.select(is_head, word(0), stop), builder.select(is_head, first, count)
-            with emitter.loop(*bounds, hint=Hint.COLD) as k:
-                self._visit(at(k), word(_LANES - 1), NO_PROOF, None)
-            with builder.if_then(is_head):
-                size = builder.sub(stop, first, flags=["nsw"])
-                self._run_hot(size, lambda k: at(emitter.add(first, k)), self._proof)
+        # One copy of the slow loop serves both ends: it skips from `first` to `stop`.
+        position = emitter.variable(word(0))
+        again, hot, more, slow, done = map(
+            builder.append_basic_block, ("at", "hot", "more", "slow", "end")
+        )
+        builder.branch(again)
+        builder.position_at_end(again)
+        is_due = builder.icmp_signed("==", builder.load(position), first)
+        builder.cbranch(is_due, hot, more).set_weights([99, 1])
+        builder.position_at_end(hot)
+        size = builder.sub(stop, first, flags=["nsw"])
+        self._run_hot(size, lambda k: at(emitter.add(first, k)), self._proof)
+        builder.store(stop, position)
+        builder.branch(more)
+        builder.position_at_end(more)
+        k = builder.load(position)
+        builder.cbranch(builder.icmp_signed("<", k, count), slow, done).set_weights([1, 99])
+        builder.position_at_end(slow)
+        self._visit(at(k), word(_LANES - 1), NO_PROOF, None)
+        builder.store(emitter.add(k, word(1)), position)
+        attach(Hint.COLD, builder.branch(again))
+        builder.position_at_end(done)
 
     def _proved_part(self, count: Any, at: _At) -> tuple[Any, Any]:
         """From the first index for which the proof holds, as far as it goes on holding."""
@@ -137,7 +162,7 @@ class _Chunk:
         first, stop = emitter.variable(word(0)), emitter.variable(count)
 
         def fails(low: Any, high: Any) -> Any:
-            inputs = [*self._loop.words, *at(low), at(builder.sub(high, word(1)))[-1]]
+            inputs = [*self._loop.words, *at(low), *at(builder.sub(high, word(1)))]
             return builder.not_(self._proof.holds(emitter, inputs))
 
         def shrink(bound: Any, step: int, is_too_wide: Callable[[Any, Any], Any]) -> None:
@@ -152,7 +177,7 @@ class _Chunk:
             attach(Hint.COLD, builder.branch(test))
             builder.position_at_end(done)
 
-        with builder.if_then(fails(word(0), count), likely=False):
+        with builder.if_then(self._may_fail, likely=False), builder.if_then(fails(word(0), count)):
             shrink(first, 1, lambda low, _: fails(low, emitter.add(low, word(1))))
             shrink(stop, -1, fails)
         return builder.load(first), builder.load(stop)

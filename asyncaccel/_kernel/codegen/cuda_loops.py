@@ -152,7 +152,7 @@ class _Reduction:
             for total, cell, term in zip(self._body.totals, self._cells, terms, strict=True):
                 total.absorb(emitter, cell, term)
 
-        hint = None if proof.steps else Hint.COLD
+        hint = Hint.HOT if proof.steps else Hint.COLD
         if space.sizes is None or len(space.sizes) == 1:
             with emitter.loop(self._first, self._header.end, self._stride, hint=hint) as position:
                 space.one([position], visit)

@@ -74,7 +74,7 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(
-        self, start: Any, stop: Any, step: Any = None, *, hint: Hint | None = None
+        self, start: Any, stop: Any, step: Any = None, *, hint: Hint = Hint.HOT
     ) -> Iterator[Any]:
         """Count upwards."""
         builder, before = self.builder, self.builder.block
@@ -87,9 +87,7 @@ class Builder:
         builder.position_at_end(body)
         yield counter
         counter.add_incoming(self.add(counter, word(1) if step is None else step), builder.block)
-        back = builder.branch(test)
-        if hint is not None:
-            attach(hint, back)
+        attach(hint, builder.branch(test))
         builder.position_at_end(after)
 
     def add(self, a: Any, b: Any) -> Any:

@@ -12,6 +12,8 @@ from llvmlite import ir
 class Hint(Enum):
     #: Rarely run, so not worth the time to vectorise or unroll.
     COLD = auto()
+    #: Says nothing, but a loop without a hint may get that of the loop around it.
+    HOT = auto()
     #: A few passes, their number unknown: unrolling would add more tests than it saves.
     SHORT = auto()
     #: A constant number of passes. LLVM would unroll it first, and then have no loop to vectorise.
@@ -47,6 +49,8 @@ def attach(hint: Hint, branch: Any) -> None:
     vectorised = node("isvectorized", ir.IntType(32)(1))
     if hint is Hint.COLD:
         nodes = [node("unroll.disable"), vectorised]
+    elif hint is Hint.HOT:
+        nodes = [node("mustprogress")]
     elif hint is Hint.SHORT:
         nodes = [node("unroll.runtime.disable")]
     else:

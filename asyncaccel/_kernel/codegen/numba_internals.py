@@ -116,6 +116,7 @@ class FrontEnd(Protocol):
 
     def rewrite(self, function: Function) -> None: ...
     def rewrite_typed(self, function: Function) -> None: ...
+    def rewrite_last(self, function: Function) -> None: ...
     def convert(self, context: Any, builder: Any, value: Value, target: Any) -> Any:
         """The IR of a conversion; None leaves it to Numba."""
 
@@ -287,6 +288,38 @@ class Function:
             live.update(names_read(each))
         return live
 
+    def innermost_loops(self) -> list[tuple[int, int, set[int]]]:
+        """For each that has one entry: the labels of that, of its header, and of all its blocks."""
+        loops = list(analysis.compute_cfg_from_blocks(self.blocks).loops().values())
+        return [
+            (min(loop.entries), loop.header, set(loop.body))
+            for loop in loops
+            if len(loop.entries) == 1 and sum(other.header in loop.body for other in loops) == 1
+        ]
+
+    def copy_of(self, node: Any, signatures: dict[int, Any] | None = None) -> Any:
+        """A statement or an expression, with its signature unless its id is in `signatures`."""
+        if isinstance(node, numba_ir.Expr):
+            other = numba_ir.Expr(node.op, node.loc, **node._kws)
+        else:
+            other = copy.copy(node)
+        if isinstance(node, numba_ir.Assign) and isinstance(node.value, numba_ir.Expr):
+            other.value = self.copy_of(node.value, signatures)
+        if node in self.signatures:
+            self.signatures[other] = (signatures or {}).get(id(node), self.signatures[node])
+        return other
+
+    def copy_blocks(self, labels: set[int], signatures: dict[int, Any]) -> dict[int, int]:
+        """Gives the new labels. The copies share the variables, and jump to each other."""
+        new = {label: number for number, label in enumerate(sorted(labels), max(self.blocks) + 1)}
+        for label, number in new.items():
+            block = self.blocks[number] = self.blocks[label].copy()
+            block.body = [self.copy_of(statement, signatures) for statement in block.body]
+            for field in ("target", "truebr", "falsebr"):
+                if (target := getattr(block.terminator, field, None)) in new:
+                    setattr(block.terminator, field, new[target])
+        return new
+
     def refers_to_memory(self, name: str) -> bool:
         kind = self.types[name]
         model = self._state.targetctx.data_model_manager[kind]
@@ -366,6 +399,12 @@ def _rewrite_typed(state: Any) -> None:
     function.reindex()
 
 
+@_pass
+def _rewrite_last(state: Any) -> None:
+    state.metadata["front"].rewrite_last(function := Function(state))
+    function.reindex()
+
+
 class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
@@ -376,6 +415,7 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
             (_check_inner_functions, untyped_passes.MakeFunctionToJitFunction),
             (_settle_types, typed_passes.NopythonTypeInference),
             (_rewrite_typed, typed_passes.PreLowerStripPhis),
+            (_rewrite_last, typed_passes.NopythonRewrites),
         ):
             manager.add_pass_after(ours, previous)
         manager.passes = [
@@ -581,7 +621,8 @@ class _Lower(lowering.Lower):  # type: ignore[misc]
         if not variable.is_temp:
             return str(variable.unversioned_name)
         definitions = self.func_ir._definitions.get(variable.name, ())
-        value: Any = definitions[0] if len(definitions) == 1 else None
+        is_merged = any(each != definitions[0] for each in definitions[1:])  # and no mere copy
+        value: Any = definitions[0] if definitions and not is_merged else None
         if isinstance(value, numba_ir.Var):
             return self._source_of(value)
         match getattr(value, "op", None):

@@ -14,7 +14,7 @@ from numba.extending import lower_builtin, models, register_model
 
 from . import proofs
 from .arithmetic import integer_type
-from .emitter import Emitter, word
+from .emitter import Emitter
 from .kernel_types import Builtin, is_integral
 from .numba_internals import Function, Operation, Value, imputils, numba_ir, position, value_of
 
@@ -46,22 +46,22 @@ def _has_no_step(function: Function, iterable: Any) -> bool:
     return isinstance(callee, numba_ir.Global) and callee.value is range
 
 
-class _Counter(types.SimpleIteratorType):  # type: ignore[misc]
+class Counter(types.SimpleIteratorType):  # type: ignore[misc]
     def __init__(self, dtype: Any) -> None:
         super().__init__(f"counter({dtype})", dtype)
 
 
-@register_model(_Counter)
+@register_model(Counter)
 class _CounterModel(models.StructModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, counter: _Counter) -> None:
+    def __init__(self, manager: Any, counter: Counter) -> None:
         number = counter.yield_type
         cell = types.EphemeralPointer(number)
-        members = [("start", number), ("stop", number), ("value", cell), ("passes", cell)]
+        members = [("start", number), ("stop", number), ("value", cell)]
         super().__init__(manager, counter, members)
 
 
 def _resolve_counter(args: Sequence[Any], keywords: dict[str, Any]) -> Operation:
-    kind = _Counter(args[0].dtype)
+    kind = Counter(args[0].dtype)
 
     def emit(emitter: Emitter, numbers: Value) -> Value:
         context, builder = emitter.context, emitter.builder
@@ -69,7 +69,6 @@ def _resolve_counter(args: Sequence[Any], keywords: dict[str, Any]) -> Operation
         counter = context.make_helper(builder, kind)
         counter.start, counter.stop = bounds.start, bounds.stop
         counter.value = emitter.variable(bounds.start)
-        counter.passes = emitter.variable(bounds.start.type(0))
         return Value(kind, value_of(counter))
 
     return Operation(kind, emit)
@@ -78,7 +77,7 @@ def _resolve_counter(args: Sequence[Any], keywords: dict[str, Any]) -> Operation
 _COUNTER = Builtin("counter", _resolve_counter)
 
 
-@lower_builtin("iternext", _Counter)  # type: ignore[untyped-decorator]
+@lower_builtin("iternext", Counter)  # type: ignore[untyped-decorator]
 @imputils.iternext_impl(imputils.RefType.UNTRACKED)  # type: ignore[untyped-decorator]
 def _advance(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     counter = context.make_helper(builder, signature.args[0], args[0])
@@ -90,19 +89,5 @@ def _advance(context: Any, builder: Any, signature: Any, args: Any, result: Any)
         following = builder.add(value, value.type(1), flags=["nsw" if kind.signed else "nuw"])
         builder.store(following, counter.value)
         if kind == types.int64:
-            if not (context.enable_boundscheck or context.front.is_for_gpu):
-                value = _with_evident_sign(builder, counter, value)
             value = proofs.note_counter(builder, value, counter.start, counter.stop)
         result.yield_(value)
-
-
-def _with_evident_sign(builder: Any, counter: Any, value: Any) -> Any:
-    """`value`, computed a second way that is plainly not negative, unless the start is.
-
-    LLVM then tests the start once, and keeps a copy of the loop that tests for no negative index.
-    """
-    passes = builder.load(counter.passes)
-    builder.store(builder.add(passes, word(1), flags=["nsw", "nuw"]), counter.passes)
-    without_sign = builder.and_(counter.start, word(2**63 - 1))
-    natural = builder.add(without_sign, passes, flags=["nsw", "nuw"])
-    return builder.select(builder.icmp_signed("<", counter.start, word(0)), value, natural)

@@ -24,7 +24,7 @@ def resolve(function: Any, args: Sequence[Any]) -> Operation | None:
     if isinstance(args[0], types.NumpyFlatType) and isinstance(args[1], types.Integer):
         emit = partial(_flat, function)
     elif is_basic(*args[:2]):
-        emit = partial(_access, function)
+        emit = partial(access, function)
     else:
         return None
     result = numbas_signature(function, *args).return_type
@@ -37,8 +37,16 @@ def is_basic(array: Any, index: Any) -> bool:
     return isinstance(array, types.Array) and is_plain
 
 
-def _access(function: Any, emitter: Emitter, array: Value, index: Value, *stored: Value) -> Value:
-    parts, dtype = checked_parts(emitter, array, index), array.type.dtype
+def access(function: Any, emitter: Emitter, array: Value, index: Value, *stored: Value) -> Value:
+    parts = checked_parts(emitter, array, index)
+    return access_within(function, emitter, array, index, parts, *stored)
+
+
+def access_within(
+    function: Any, emitter: Emitter, array: Value, index: Value, parts: list[Value], *stored: Value
+) -> Value:
+    """`parts` are those of `index`, as from `checked_parts`."""
+    dtype = array.type.dtype
     is_element = len(parts) == array.type.ndim and all(p.type == types.uint64 for p in parts)
     if not (is_element and is_number(dtype) and all(is_number(each.type) for each in stored)):
         index = emitter.make_tuple(parts) if isinstance(index.type, types.BaseTuple) else parts[0]
