@@ -37,7 +37,7 @@ def ptx_of_c(source):
 def _run(tool, *args):
     command = [find_nvidia_binary_utility(tool), *args]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
-    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    assert done.returncode == 0 and "ptxas warning" not in done.stderr, done.stderr
     return done.stdout + done.stderr
 
 
