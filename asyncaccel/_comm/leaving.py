@@ -186,7 +186,7 @@ def _is_awaited(task: Task[Any]) -> bool:
     due = [task]
     while due:
         facts = graph.info(due.pop())
-        if facts.has_waiters:
+        if facts.waiters:
             return True
         due += (later for later in facts.followers if later not in found)
         found.update(facts.followers)

@@ -8,7 +8,7 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from .._task import Group, HostCall, Task, graph
+from .._task import Group, HostCall, Task, futures, graph
 from .._task.graph import progress
 
 _MAX_LINES_OF_A_GROUP = 30
@@ -114,6 +114,8 @@ def _blocker(task: Task[Any], earlier: Task[Any]) -> str:
     facts, other = graph.info(task), graph.info(earlier)
     if other.group is facts.group:
         return repr(earlier.name)
+    if other.group is futures.group:
+        return "a future"
     if not other.group.internal:
         return f"{earlier.name!r} on {other.group.description}"
     if earlier in facts.operation.prerequisites:

@@ -25,7 +25,7 @@ import os
 import signal
 import threading
 import weakref
-from asyncio import InvalidStateError
+from asyncio import Future, InvalidStateError
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice

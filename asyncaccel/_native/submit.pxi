@@ -5,21 +5,32 @@ cdef enum:
     REAP_INTERVAL = 64
 
 
+#: Gives the task that stands for a future, and refuses anything else.
+cdef object convert_dependency
+
+
+def convert_dependencies_with(convert):
+    global convert_dependency
+    convert_dependency = convert
+
+
 cpdef tuple dependencies(after, bint recorded=False):
     """The tasks in an `after=` argument. Those of a recording are refused unless `recorded`."""
     if after is None:
         return ()
-    is_one = isinstance(after, TaskState) or not isinstance(after, Iterable)
-    cdef tuple tasks = (after,) if is_one else tuple([task for task in after if task is not None])
-    for task in tasks:
-        if not isinstance(task, TaskState):
-            raise TypeError(
-                f"after= takes asyncaccel Tasks, not {type(task).__name__}; to wait for something "
-                "else, await it in an `async def` given to queue.host_task"
-            )
-        if not recorded:
+    # An asyncio future is iterable, for `yield from`.
+    is_one = isinstance(after, (TaskState, Future)) or not isinstance(after, Iterable)
+    cdef tuple tasks = (as_task(after),) if is_one else tuple(
+        [as_task(each) for each in after if each is not None]
+    )
+    if not recorded:
+        for task in tasks:
             check_real(task)
     return tasks
+
+
+cdef inline TaskState as_task(dependency):
+    return dependency if isinstance(dependency, TaskState) else convert_dependency(dependency)
 
 
 cpdef list tasks_in(tuple values):

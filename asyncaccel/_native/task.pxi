@@ -371,8 +371,8 @@ cdef class TaskInfo:
         return as_tuple(self.task.followers)
 
     @property
-    def has_waiters(self):
-        return bool(self.task.waiters)
+    def waiters(self):
+        return tuple(self.task.waiters or ())
 
     @property
     def priority(self):

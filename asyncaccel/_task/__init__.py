@@ -4,6 +4,7 @@ Other layers read a task through `graph.info`, and change it only by the verbs o
 """
 
 from .._native import Executor, Group, Operation, Withdrawal, dependencies
+from . import futures as futures
 from . import process as process
 from .host import HostCall, host_call
 from .internal import BackgroundInit, Procedure, Signal, Steps, signal, step

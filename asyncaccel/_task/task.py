@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
+import contextvars
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, cast
 
 from .. import _native
 from .._errors import Error, TaskCancelled
@@ -16,7 +20,8 @@ from .protocols import current_rank
 from .waiting import block_on
 
 T_co = TypeVar("T_co", covariant=True)
-After: TypeAlias = "Task[Any] | Iterable[Task[Any] | None] | None"
+Future: TypeAlias = "asyncio.Future[Any] | concurrent.futures.Future[Any]"
+After: TypeAlias = "Task[Any] | Future | Iterable[Task[Any] | Future | None] | None"
 
 
 class Task(_native.TaskState, Generic[T_co]):
@@ -99,16 +104,12 @@ class Task(_native.TaskState, Generic[T_co]):
         return ended - started
 
     def as_future(self) -> asyncio.Future[T_co]:
-        """An asyncio future of the running loop, for `asyncio.wait` and callbacks.
+        """An asyncio future of the running loop, for code that takes nothing else.
 
         Cancelling it is like cancelling an await. A failure counts as seen once the future has it.
         """
         _native.check_real(self)
-        if (loop := running_loop()) is None:
-            raise RuntimeError(
-                "as_future needs a running asyncio loop; elsewhere, await the task or call its wait"
-            )
-        attach_running_loop()
+        loop = _driving_loop("as_future")
         future: asyncio.Future[T_co] = loop.create_future()
 
         def deliver() -> None:
@@ -124,6 +125,31 @@ class Task(_native.TaskState, Generic[T_co]):
             deliver()
         return future
 
+    def add_done_callback(
+        self, fn: Callable[[Self], object], *, context: contextvars.Context | None = None
+    ) -> None:
+        """Have the running asyncio loop call `fn(task)` once the task has ended, as for a Future.
+
+        So `asyncio.wait` takes Tasks. A failure is seen only if somebody asks for it.
+        """
+        _native.check_real(self)
+        loop = _driving_loop("add_done_callback")
+        if not callable(fn):
+            raise TypeError(f"add_done_callback takes a function of the task, not {fn!r}")
+        context = contextvars.copy_context() if context is None else context
+        callback = _DoneCallback(self, fn, loop, context)
+        if not graph.add_waiter(self, callback):
+            callback()
+
+    def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
+        """Take back the callbacks that equal `fn` and are not due yet, and give their number."""
+        with graph.lock:
+            waiters = graph.info(self).waiters
+            found = [each for each in waiters if isinstance(each, _DoneCallback) and each.fn == fn]
+            for callback in found:
+                graph.remove_waiter(self, callback, cancelled=False)
+        return len(found)
+
     def __repr__(self) -> str:
         facts = graph.info(self)
         if not facts.is_resolved:
@@ -134,6 +160,32 @@ class Task(_native.TaskState, Generic[T_co]):
 
 
 _native.configure(Task, os.path.dirname(os.path.dirname(__file__)) + os.sep, current_rank)
+
+
+@dataclass(eq=False, slots=True)
+class _DoneCallback:
+    task: Task[Any]
+    fn: Callable[[Any], object]
+    loop: asyncio.AbstractEventLoop
+    context: contextvars.Context
+
+    def __call__(self) -> None:
+        loop = self.loop
+        schedule = loop.call_soon if running_loop() is loop else loop.call_soon_threadsafe
+        with suppress(RuntimeError):  # the loop is closed
+            schedule(self._run, context=self.context)
+
+    def _run(self) -> None:
+        self.task.done()  # observers must hear that the program knows
+        self.fn(self.task)
+
+
+def _driving_loop(method: str) -> asyncio.AbstractEventLoop:
+    if (driver := attach_running_loop()) is None:
+        raise RuntimeError(
+            f"{method} needs a running asyncio loop; elsewhere, await the task or call its wait"
+        )
+    return driver.loop
 
 
 def _times_of(task: Task[Any]) -> tuple[float, float]:

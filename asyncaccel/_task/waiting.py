@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from .. import _native
 from .._errors import Error
@@ -21,6 +22,8 @@ _LONGEST_SLEEP = 0.05
 
 #: The threads that are inside `block_on`, and the task that each waits for.
 blocked: dict[int, Task[Any]] = {}
+#: The tasks that stand for pending asyncio futures. They are not in the graph yet.
+loop_futures: WeakSet[Task[Any]] = WeakSet()
 #: The count of submissions when a signal ended the latest wait, if one did.
 interrupted_at: int | None = None
 
@@ -104,6 +107,7 @@ def _bound_to_threads() -> Iterator[Task[Any]]:
     if caller := callers.on_this_thread():
         yield caller
     yield from _native.thread_bound
+    yield from loop_futures
 
 
 def refuse_to_await(task: Task[Any], caller: Task[Any]) -> None:

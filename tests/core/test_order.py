@@ -163,6 +163,6 @@ def test_threads_share_a_queue(queue):
     assert queue.to_host(x).wait().tolist() == [400]
 
 
-def test_after_takes_only_tasks(queue):
-    with pytest.raises(TypeError, match="after= takes asyncaccel Tasks, not int"):
+def test_after_takes_only_tasks_and_futures(queue):
+    with pytest.raises(TypeError, match="after= takes asyncaccel Tasks and futures, not int"):
         queue.marker(after=[3])

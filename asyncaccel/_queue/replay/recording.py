@@ -9,7 +9,7 @@ from typing import Any, Self
 from ..._backend import MARKER, Device
 from ..._errors import ClosedError, Error
 from ..._native import check_real
-from ..._task import Executor, Group, HostCall, Operation, Task, graph
+from ..._task import Executor, Group, HostCall, Operation, Task, futures, graph
 from ..._task.progress_thread import progress_thread
 from ..ordering import Order, footprint_of
 from .dot import to_dot
@@ -114,6 +114,10 @@ class Recording:
                 f"this {operation.label} cannot be replayed",
                 "a result needs out=, and what has a size or value that is only known later "
                 "belongs outside the `with` block",
+            )
+        if any(graph.info(earlier).group is futures.group for earlier in after):
+            raise self.refuse(
+                "a future is done only once", "give it to queue.replay as after= instead"
             )
         task = graph.recorded_task(RecordedTask, operation, self._group, name)
         footprint = footprint_of(operation)
