@@ -4,7 +4,8 @@ Kernels, copies, host functions and messages are all Tasks: a plain call submits
 at once, and it can be awaited or given to others as `after=`.
 """
 
-from ._backend import Device, Grid, MemoryInfo, device, devices, symbol
+from ._array import Array
+from ._backend import Device, Grid, MemoryInfo, default_devices, device, devices, symbol
 from ._comm import ANY_SOURCE, ANY_TAG, Comm, MinMaxSum, Status, run, wrap_request
 from ._comm.halo import Halo
 from ._errors import (
@@ -14,6 +15,7 @@ from ._errors import (
     DependencyError,
     DeviceError,
     Error,
+    Overloaded,
     RaceError,
     TaskCancelled,
 )
@@ -30,6 +32,7 @@ from ._kernel import (
     SUM,
     Faces,
     Indices,
+    Kernel,
     Op,
     atomic_add,
     atomic_max,
@@ -39,6 +42,7 @@ from ._kernel import (
     local_array,
 )
 from ._queue import Graph, Queue, Scheduler, Statistics, read, write
+from ._service import Pool, PoolStatistics
 from ._task import Task, all_of, elapsed
 
 __version__ = "0.2.0"
@@ -51,6 +55,7 @@ __all__ = [
     "MIN",
     "PROD",
     "SUM",
+    "Array",
     "ClosedError",
     "Comm",
     "CommError",
@@ -64,9 +69,13 @@ __all__ = [
     "Grid",
     "Halo",
     "Indices",
+    "Kernel",
     "MemoryInfo",
     "MinMaxSum",
     "Op",
+    "Overloaded",
+    "Pool",
+    "PoolStatistics",
     "Profile",
     "Queue",
     "RaceError",
@@ -82,6 +91,7 @@ __all__ = [
     "atomic_max",
     "atomic_min",
     "check_races",
+    "default_devices",
     "device",
     "devices",
     "elapsed",

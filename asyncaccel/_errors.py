@@ -29,5 +29,9 @@ class DeviceError(Error):
     """A device is unavailable, refused a call, or has faulted."""
 
 
+class Overloaded(Error):
+    """A pool or a batcher has as many waiting as it allows. Nothing was done; try again later."""
+
+
 class RaceError(Error):
     """Two tasks that are not ordered touch the same elements, and one of them writes."""

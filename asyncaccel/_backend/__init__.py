@@ -2,7 +2,7 @@
 
 from .device import MARKER, PLACEHOLDER, Backend, Device, ExecutorPool, MemoryInfo
 from .grid import Grid
-from .select import device, devices
+from .select import default_devices, device, devices
 from .symbols import symbol
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "ExecutorPool",
     "Grid",
     "MemoryInfo",
+    "default_devices",
     "device",
     "devices",
     "symbol",

@@ -93,6 +93,10 @@ class Backend(Binder, ABC):
     @abstractmethod
     def warp_size(self) -> int: ...
 
+    @property
+    def fault(self) -> str | None:
+        return None
+
     @abstractmethod
     def open_executor(
         self, priority: int = 0, *, threads: int | None = None, stream: object = None
@@ -223,6 +227,11 @@ class Device:
     def warp_size(self) -> int:
         """How many threads run in step: 32 on a GPU, 1 on the CPU."""
         return self._backend.warp_size
+
+    @property
+    def fault(self) -> str | None:
+        """Why this process can never use the GPU again; `None` until a task has run into that."""
+        return self._backend.fault
 
     def memory_info(self) -> MemoryInfo:
         """How many bytes are `free` out of `total`, and `used` or `cached` in the pool."""

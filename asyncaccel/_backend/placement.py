@@ -18,12 +18,22 @@ _LAUNCHER_VARIABLES = (
     ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID")
+#: The job's size as told by Hydra and Slurm's PMI-2, Open MPI, MVAPICH and `srun`.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_SLURM_SIZE_VARIABLE = "SLURM_STEP_NUM_TASKS"
+#: Launchers that tell only the rank: PMIx, Cray's PALS and ALPS, PMI, Flux and IBM's jsrun.
+_RANK_ONLY_VARIABLES = (
+    *("PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_RANK", "PMI_ID"),
+    *("FLUX_TASK_RANK", "JSM_NAMESPACE_RANK"),
+)
 
 
 class Placement(NamedTuple):
     node_rank: int
     node_size: int
     ranks_per_process: int = 1
+    #: How many ranks the job has on all nodes, if MPI has told.
+    job_size: int | None = None
 
 
 _ALONE = Placement(0, 1)
@@ -40,6 +50,24 @@ def placement() -> Placement:
             count = os.environ.get(size, "1").split("(")[0].split(",")[0]
             return Placement(int(node_rank), int(count))
     return _ALONE
+
+
+def launched_size() -> int | None:
+    """A shell may have another job's variables too, so this is never a reason to skip MPI."""
+    for names in (_SIZE_VARIABLES, (_SLURM_SIZE_VARIABLE,)):
+        if sizes := [int(size) for name in names if (size := os.environ.get(name, "")).isdigit()]:
+            return max(sizes)
+    return None
+
+
+def is_told_a_rank() -> bool:
+    return any(name in os.environ for name in _RANK_ONLY_VARIABLES)
+
+
+def has_peers() -> bool:
+    """Whether the caller is one of several ranks. Answering starts no MPI."""
+    size = placement().job_size or launched_size()
+    return is_told_a_rank() if size is None else size > 1
 
 
 def process_rank() -> int:

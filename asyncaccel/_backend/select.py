@@ -14,7 +14,7 @@ from .._native import getenv
 from .._task import process
 from .cpu.backend import CpuBackend
 from .device import Backend, Device
-from .placement import placement
+from .placement import has_peers, placement
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # plain and managed
 
@@ -75,6 +75,18 @@ def device(spec: str | Device | None = None) -> Device:
             "CUDA_VISIBLE_DEVICES may be hiding others"
         )
     return gpus[index].device
+
+
+def default_devices() -> list[Device]:
+    """The devices that the caller may take for itself, as a `Pool` does.
+
+    That is `device()` alone if it is the CPU, if `$ASYNCACCEL_DEVICE` names it by number, or if the
+    caller is one of several ranks. Otherwise it is every GPU.
+    """
+    default = device()
+    if default.index is None or ":" in (getenv("ASYNCACCEL_DEVICE") or "") or has_peers():
+        return [default]
+    return [backend.device for backend in cuda_backends()]
 
 
 def device_of_stream(stream: object) -> Device:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .._array import array_ref
+from .._backend.placement import is_told_a_rank, launched_size
 from .._errors import CommError
 from .._native import mpi_lock
 from .._task import graph
@@ -24,25 +25,9 @@ MAX_COUNT = 2**31 - 1
 #: Launchers forward output through pipes, and drop what is still in them when a job aborts.
 _OUTPUT_SECONDS = 0.1
 
-#: The job's size as told by Hydra and Slurm's PMI-2, Open MPI, MVAPICH and `srun`.
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
-_SLURM_SIZE_VARIABLE = "SLURM_STEP_NUM_TASKS"
-#: Launchers that tell only the rank: PMIx, Cray's PALS and ALPS, PMI, Flux and IBM's jsrun.
-_RANK_VARIABLES = (
-    *("PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_RANK", "PMI_ID"),
-    *("FLUX_TASK_RANK", "JSM_NAMESPACE_RANK"),
-)
 #: The process that has taken the launcher's place, for its children to see.
 _RANK_PROCESS_VARIABLE = "ASYNCACCEL_RANK_PROCESS"
 _OPEN_MPI_CUDA_VARIABLE = "OMPI_MCA_opal_cuda_support"
-
-
-def _launched_size() -> int | None:
-    """A shell may have another job's variables too, so this is never a reason to skip MPI."""
-    for names in (_SIZE_VARIABLES, (_SLURM_SIZE_VARIABLE,)):
-        if sizes := [int(size) for name in names if (size := os.environ.get(name, "")).isdigit()]:
-            return max(sizes)
-    return None
 
 
 def _is_started() -> bool:
@@ -61,8 +46,8 @@ def is_in_job() -> bool:
         return False
     if _is_started():
         return True
-    launched = _launched_size()
-    if launched is None and not any(name in os.environ for name in _RANK_VARIABLES):
+    launched = launched_size()
+    if launched is None and not is_told_a_rank():
         return False
     if multiprocessing.parent_process() is not None and launched != 1:
         raise CommError(
@@ -118,7 +103,7 @@ def is_ours_to_call() -> bool:
 def world() -> Any:
     """`MPI.COMM_WORLD`, unless the launcher and the library turn out not to belong together."""
     comm = _running_mpi().COMM_WORLD
-    launched = _launched_size() or 1
+    launched = launched_size() or 1
     if comm.size == 1 < launched:
         raise CommError(
             f"the launcher started {launched} processes, but MPI finds this one alone; "

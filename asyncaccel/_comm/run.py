@@ -92,7 +92,9 @@ class _Job(Generic[T]):
                 Endpoint(
                     local_ranks,
                     rank,
-                    RankState(rank, Placement(first + slot, node_size * threads, threads)),
+                    RankState(
+                        rank, Placement(first + slot, node_size * threads, threads, rank_map.size)
+                    ),
                 )
                 for slot, rank in enumerate(rank_map.local)
             ]

@@ -9,20 +9,13 @@ import anyio
 import numba
 import pytest
 import trio
-import uvloop
+from loops import RUNNERS
 from support import Boom, add, boom, busy, eventually, turns
 
 import asyncaccel as aa
 from asyncaccel._task.graph import info
 from asyncaccel._task.graph import lock as graph_lock
 from asyncaccel.testing import held
-
-RUNNERS = {
-    "asyncio": lambda main: asyncio.run(main()),
-    "debug": lambda main: asyncio.run(main(), debug=True),
-    "uvloop": lambda main: uvloop.run(main()),
-    "trio": trio.run,
-}
 
 
 @pytest.fixture(params=RUNNERS)

@@ -60,6 +60,10 @@ class CudaBackend(Backend):
     def warp_size(self) -> int:
         return int(self.gpu.properties["warpSize"])
 
+    @property
+    def fault(self) -> str | None:
+        return self.gpu.fault
+
     def open_executor(
         self, priority: int = 0, *, threads: int | None = None, stream: object = None
     ) -> CudaExecutor:
