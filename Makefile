@@ -52,7 +52,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $(CYTHON)
 	$(BIN)/lint-imports
-	$(BIN)/mypy --strict asyncaccel
+	$(BIN)/mypy --strict asyncaccel tests/types
+	$(BIN)/mypy --config-file= --cache-dir .mypy_cache/examples --check-untyped-defs --ignore-missing-imports --follow-imports silent examples
 
 docs: setup
 	$(BIN)/mkdocs build --strict

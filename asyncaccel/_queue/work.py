@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 from .._array import Array
 from .._backend import MARKER, Grid
@@ -31,11 +31,28 @@ class Ranks(Protocol):
         """The collective that runs the partial reduction `local` and combines its results."""
 
 
+class _RawKernel(Protocol):
+    def __call__(self, grid: Any, block: Any, args: Any, /) -> object: ...
+
+    @property
+    def attributes(self) -> object: ...
+
+
+class _JitKernel(Protocol):
+    def __call__(self, *args: Any, **options: Any) -> object: ...
+
+    def __getitem__(self, grid_and_block: Any, /) -> object: ...
+
+
+#: CuPy's and numba-cuda's kernels, by what tells them from a function that lacks its `@aa.kernel`.
+NativeKernel: TypeAlias = _RawKernel | _JitKernel
+
+
 class WorkMethods(BaseQueue):
     def launch(
         self,
-        kernel: Any,
-        extent: Extent | Any,
+        kernel: Kernel | NativeKernel,
+        extent: Extent | Grid,
         *args: Any,
         block: int | tuple[int, ...] | None = None,
         grain: int | None = None,
@@ -116,7 +133,7 @@ class WorkMethods(BaseQueue):
 
     def compile(
         self,
-        kernel: Any,
+        kernel: Kernel | NativeKernel,
         *args: Any,
         extent: Extent | None = None,
         op: Op | tuple[Op, ...] | None = None,
