@@ -107,6 +107,43 @@ async def load(size):
         (error,) = await asyncio.gather(last, return_exceptions=True)
         assert error.__cause__ is first.exception()
 """,
+    "overloaded service": """
+import collections, random
+
+async def load(size):
+    async def pipeline(queue, value, launches):
+        x = queue.full(1024, float(value))
+        for _ in range(launches):
+            queue.launch(add, 1, x, 1.0)
+        return (await queue.to_host(x))[0] - launches
+
+    async def batch(queue, values):
+        return await queue.to_host(queue.to_device(values))
+
+    async def request(number):
+        if number % 3 == 0:
+            return await submit(number)
+        async with pool.queue(reserve=8192, abandon_on_cancel=number % 3 == 1) as queue:
+            return await pipeline(queue, number, rng.randrange(20))
+
+    async def client():
+        for number in numbers:
+            try:
+                async with asyncio.timeout(rng.choice([0, 0.001, 0.01, 60]) * rng.random()):
+                    assert await request(number) == number
+                outcomes["served"] += 1
+            except (TimeoutError, aa.Overloaded) as error:
+                outcomes[type(error)] += 1
+                await asyncio.sleep(0.005 * rng.random())
+
+    rng, numbers, outcomes = random.Random(0), iter(range(size)), collections.Counter()
+    async with aa.Pool(memory=3 * 8192, max_waiting=4) as pool:
+        await pool.each(lambda queue: pipeline(queue, 0, 1))
+        async with pool.batcher(batch, max_size=4, max_waiting=4) as submit:
+            await asyncio.gather(*(client() for _ in range(32)))
+    assert pool.statistics() == (0, 0, 0) and not aa.pending()
+    assert len(outcomes) == 3 or size < 100
+""",
 }
 
 #: In every run, and in a soak.
@@ -118,6 +155,7 @@ SIZES = {
     "ranks": (20, 64),
     "dependency chain": (2000, 10**5),
     "failure chain": (10**4, 10**5),
+    "overloaded service": (3000, 10**6),
 }
 
 
@@ -130,6 +168,6 @@ def test_a_load_gives_right_results_and_leaks_nothing(device, name):
     tenth, whole = json.loads(output)
     print(name, device, tenth, whole)
     assert whole["descriptors"] == tenth["descriptors"]
-    if name in ("tasks", "queues in turn"):
+    if name in ("tasks", "queues in turn", "overloaded service"):
         assert whole["megabytes"] < tenth["megabytes"] + 10
         assert whole["threads"] <= tenth["threads"] + 4

@@ -2,6 +2,8 @@
 
 The model says which tasks must have been skipped, given which failed and when that was seen. The
 arrays must then hold what the other tasks give when they are run one by one.
+
+A pool has a model of its own, which says who must have which device after each step.
 """
 
 import asyncio
@@ -20,8 +22,14 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
-from support import Boom, eventually
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from support import Boom, eventually, turns
 
 import asyncaccel as aa
 from asyncaccel.testing import held
@@ -246,7 +254,110 @@ class Machine(RuleBasedStateMachine):
         eventually(lambda: not any(token() for token in self.tokens) or gc.collect() < 0)
 
 
-def test_random_use_agrees_with_a_sequential_model(device):
+@dataclass(eq=False)
+class Request:
+    """What was asked of a pool, where the model has put it, and where the pool has."""
+
+    options: dict
+    ending: asyncio.Future
+    task: asyncio.Task = None
+    expected: aa.Device = None
+    got: aa.Device = None
+
+
+class PoolMachine(RuleBasedStateMachine):
+    QUEUES, MEMORY, MAX_WAITING = 2, 10, 4
+
+    def __init__(self, device):
+        super().__init__()
+        self.devices = [each for each in aa.devices() if each.kind == device.kind]
+        self.pool = aa.Pool(
+            self.devices, queues=self.QUEUES, memory=self.MEMORY, max_waiting=self.MAX_WAITING
+        )
+        self.loop, self.requests = asyncio.new_event_loop(), []
+        self.run = self.loop.run_until_complete
+        self.run(self.pool.__aenter__())
+
+    def lend_in_the_model(self):
+        open_to_later_ones = list(self.devices)
+        for request in sorted(self.requests, key=lambda each: each.options["priority"]):
+            if request.expected is None:
+                usable = [d for d in open_to_later_ones if request.options["device"] in (None, d)]
+                loans = {d: [r for r in self.requests if r.expected is d] for d in usable}
+                fitting = [
+                    device
+                    for device, others in loans.items()
+                    if len(others) < self.QUEUES
+                    and sum(each.options["reserve"] for each in [*others, request]) <= self.MEMORY
+                ]
+                request.expected = min(fitting, key=lambda d: len(loans[d]), default=None)
+                if not fitting:
+                    open_to_later_ones = [d for d in open_to_later_ones if d not in usable]
+
+    async def serve(self, request):
+        async with self.pool.queue(**request.options) as queue:
+            request.got, x = queue.device, queue.zeros(2, np.int64)
+            for salt in range(10):
+                queue.launch(mix, 2, x, salt)
+            if await request.ending == "fail":
+                queue.host_task(fail, x)
+        return x.tolist()
+
+    @rule(
+        device=st.sampled_from([None, None, 0, -1]),
+        reserve=st.sampled_from([0, 0, 3, 5, 8, 10]),
+        priority=st.integers(-1, 1),
+        abandon=st.booleans(),
+    )
+    def ask(self, device, reserve, priority, abandon):
+        options = {"reserve": reserve, "priority": priority, "abandon_on_cancel": abandon}
+        options["device"] = None if device is None else self.devices[device]
+        self.requests.append(request := Request(options, self.loop.create_future()))
+        request.task = self.loop.create_task(self.serve(request))
+        self.lend_in_the_model()
+        if sum(each.expected is None for each in self.requests) > self.MAX_WAITING:
+            self.requests.remove(request)
+            with pytest.raises(aa.Overloaded):
+                self.run(request.task)
+
+    @precondition(lambda self: self.requests)
+    @rule(number=st.integers(0, 7), how=st.sampled_from(["return", "fail", "cancel"]))
+    def end(self, number, how):
+        request = self.requests.pop(number % len(self.requests))
+        if how == "cancel" or request.expected is None:
+            request.task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                self.run(request.task)
+            while aa.pending():  # an abandoned loan's work
+                self.run(asyncio.sleep(0.001))
+        elif how == "fail":
+            request.ending.set_result(how)
+            with pytest.raises(Boom):
+                self.run(request.task)
+        else:
+            request.ending.set_result(how)
+            wanted = reduce(lambda x, salt: (31 * x + salt) % MODULUS, range(10), 0)
+            assert self.run(request.task) == [wanted] * 2
+        self.lend_in_the_model()
+
+    @invariant()
+    def agrees(self):
+        self.run(turns())
+        assert [each.got for each in self.requests] == [each.expected for each in self.requests]
+        lent = [each.options["reserve"] for each in self.requests if each.expected]
+        assert self.pool.statistics() == (len(lent), len(self.requests) - len(lent), sum(lent))
+
+    def teardown(self):
+        for request in self.requests:
+            request.task.cancel()
+        self.run(self.pool.__aexit__(None, None, None))
+        self.run(turns())
+        self.loop.close()
+        assert self.pool.statistics() == (0, 0, 0) and not aa.pending()
+
+
+@pytest.mark.parametrize("machine", [Machine, PoolMachine])
+def test_random_use_agrees_with_a_sequential_model(device, machine):
     soak = bool(os.environ.get("ASYNCACCEL_SOAK"))
     options = settings(
         max_examples=2000 if soak else 40,
@@ -256,4 +367,4 @@ def test_random_use_agrees_with_a_sequential_model(device):
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(lambda: Machine(device), settings=options)
+    run_state_machine_as_test(lambda: machine(device), settings=options)
