@@ -1,10 +1,10 @@
-"""A double-buffered pass over a file that is larger than the buffers.
+"""A pass over a .npy file that is larger than the memory budget, on every GPU.
 
-It clips a file of float32 samples to [-limit, limit], writes the result, and counts the samples
-that it changed. While one chunk is on the device, the other is being read or written.
+It clips the samples to [-limit, limit], writes the result, and counts those that it changed. Each
+chunk has a queue, so while one is being read, others are being copied, computed on or written.
 
     python examples/streaming.py                    # makes up its own input
-    python examples/streaming.py in.f32 out.f32 --limit 2
+    python examples/streaming.py in.npy out.npy --limit 2 --memory 256
 """
 
 import argparse
@@ -13,10 +13,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.format import open_memmap
+from tqdm import tqdm
 
 import asyncaccel as aa
 
-SAMPLE = np.dtype(np.float32)
+QUEUES = 4
 
 
 @aa.kernel
@@ -27,74 +29,90 @@ def clip(i, x, limit):
     return 0
 
 
-def read(path, start, chunk):
-    with open(path, "rb") as file:
-        file.seek(start * SAMPLE.itemsize)
-        if file.readinto(chunk) != chunk.nbytes:
-            raise EOFError(f"{path} became shorter while it was being read")
+# The memory maps only describe the files. What was read through one would stay in our memory.
 
 
-def write(path, start, chunk):
-    with open(path, "r+b") as file:
-        file.seek(start * SAMPLE.itemsize)
-        file.write(chunk)
+def read(array: np.memmap, start: int, chunk: np.ndarray) -> None:
+    with open(str(array.filename), "rb") as file:
+        file.seek(array.offset + start * array.itemsize)
+        if file.readinto(chunk.data) != chunk.nbytes:
+            raise EOFError(f"{array.filename} became shorter while it was being read")
 
 
-async def every_other_chunk(device, name, source, target, limit, chunks):
-    """Takes chunks through one buffer. The queue's order keeps each step from overtaking."""
-    clipped = 0
-    async with aa.Queue(device, name=name) as queue:
-        size = max(map(len, chunks), default=0)
-        host, on_device = queue.device.pinned(size, SAMPLE), queue.empty(size, SAMPLE)
-        for chunk in chunks:
-            staged, x = host[: len(chunk)], on_device[: len(chunk)]
-            queue.host_task(read, source, chunk.start, staged)
-            queue.memcpy(x, staged, name="upload")
-            count = queue.launch_reduce(clip, x.size, x, limit)
-            queue.memcpy(staged, x, name="download")
-            queue.host_task(write, target, chunk.start, staged)
-            await queue.drain()  # keeps the backlog short, and raises the first failure as itself
-            clipped += count.result()
+def write(array: np.memmap, start: int, chunk: np.ndarray) -> None:
+    with open(str(array.filename), "r+b") as file:
+        file.seek(array.offset + start * array.itemsize)
+        file.write(chunk.data)
+
+
+async def clip_array(source: np.memmap, target: np.memmap, limit: float, memory: int) -> int:
+    """Gives the number of samples that were clipped, using `memory` bytes for each device."""
+    dtype, sample_bytes = source.dtype, 2 * source.itemsize  # on the host and on the device
+    size = max(1, memory // QUEUES // sample_bytes)
+
+    async def process(queue: aa.Queue, start: int) -> tuple[int, int]:
+        host = queue.device.pinned(min(size, source.size - start), dtype)
+        # The CPU computes where the samples are.
+        x = host if queue.device.kind == "cpu" else queue.empty_like(host)
+        queue.host_task(read, source, start, host)
+        if x is not host:
+            queue.memcpy(x, host, name="upload")
+        count = queue.launch_reduce(clip, x.size, x, dtype.type(limit))
+        if x is not host:
+            queue.memcpy(host, x, name="download")
+        queue.host_task(write, target, start, host)
+        await queue.drain()  # raises the first failure as itself
+        return host.nbytes, count.result()
+
+    clipped, starts = 0, range(0, source.size, size)
+    with tqdm(total=source.nbytes, unit="B", unit_scale=True) as bar:
+        async with (
+            aa.Pool(queues=QUEUES, memory=memory) as pool,
+            pool.map(process, starts, ordered=False, reserve=size * sample_bytes) as results,
+        ):
+            async for nbytes, count in results:
+                clipped += count
+                bar.update(nbytes)
     return clipped
 
 
-async def clip_file(source, target, limit, *, chunk_size=1 << 20, device=None):
-    """Gives the number of samples that were clipped."""
-    size, extra = divmod(source.stat().st_size, SAMPLE.itemsize)
-    if extra:
-        raise ValueError(f"{source} ends with {extra} stray bytes; it must hold float32 samples")
-    if target.exists() and target.samefile(source):
-        raise ValueError(f"{target} is the input itself; give the output another name")
-    target.write_bytes(b"")
-    chunks = [range(at, min(at + chunk_size, size)) for at in range(0, size, chunk_size)]
-    async with asyncio.TaskGroup() as group:
-        halves = [
-            group.create_task(
-                every_other_chunk(device, f"buffer {k}", source, target, limit, chunks[k::2])
-            )
-            for k in range(2)
-        ]
-    return sum(half.result() for half in halves)
+async def clip_file(source: Path, target: Path, limit: float, memory: int) -> int:
+    try:
+        samples = open_memmap(source, "r")
+    except ValueError as error:
+        raise ValueError(f"{source} is not a whole .npy file of numbers: {error}") from None
+    if samples.dtype not in (np.float32, np.float64):
+        raise ValueError(f"{source} holds {samples.dtype}; save it as float32 or float64")
+    if (target := target.resolve()).exists() and not target.is_file():
+        raise ValueError(f"{target} is not a regular file; give the result another name")
+    # The result gets its name only when it is whole, so a failure loses no older file.
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        result = open_memmap(draft, "w+", samples.dtype, samples.shape, np.isfortran(samples))
+        clipped = await clip_array(samples, result, limit, memory)
+        draft.replace(target)
+    return clipped
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", type=Path, nargs="?", help="by default, random samples")
     parser.add_argument("target", type=Path, nargs="?", help="by default, a temporary file")
     parser.add_argument("--limit", type=float, default=2.0)
-    parser.add_argument("--chunk-size", type=int, default=1 << 20, help="samples in each buffer")
+    parser.add_argument("--memory", type=int, default=16, help="MiB of buffers for each device")
     options = parser.parse_args()
-    if options.chunk_size < 1 or not options.limit >= 0:
-        parser.error("--chunk-size must be at least 1, and --limit at least 0")
+    if options.memory < 1 or not options.limit >= 0:
+        parser.error("--memory must be at least 1, and --limit at least 0")
     with tempfile.TemporaryDirectory() as folder:
-        source = options.source or Path(folder, "in.f32")
-        target = options.target or Path(folder, "out.f32")
+        source = options.source or Path(folder, "in.npy")
+        target = options.target or Path(folder, "out.npy")
         if options.source is None:
-            np.random.default_rng(0).standard_normal(5_000_000, SAMPLE).tofile(source)
-        clipped = asyncio.run(
-            clip_file(source, target, options.limit, chunk_size=options.chunk_size)
-        )
-        print(f"clipped {clipped:,} of {source.stat().st_size // SAMPLE.itemsize:,} samples")
+            np.save(source, np.random.default_rng(0).standard_normal(5_000_000, np.float32))
+        try:
+            clipped = asyncio.run(clip_file(source, target, options.limit, options.memory << 20))
+        except (OSError, ValueError) as error:
+            parser.exit(1, f"{error}\n")
+    print(f"clipped {clipped:,} samples")
 
 
 if __name__ == "__main__":
