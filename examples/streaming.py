@@ -3,6 +3,7 @@
 It clips the samples to [-limit, limit], writes the result, and counts those that it changed. Each
 chunk has a queue, so while one is being read, others are being copied, computed on or written.
 
+    pip install tqdm
     python examples/streaming.py                    # makes up its own input
     python examples/streaming.py in.npy out.npy --limit 2 --memory 256
 """
@@ -29,43 +30,54 @@ def clip(i, x, limit):
     return 0
 
 
-# The memory maps only describe the files. What was read through one would stay in our memory.
+class NpyFile:
+    """Reads and writes by position. What passes through a memory map would stay in our memory."""
+
+    def __init__(self, path: Path):
+        try:
+            array = open_memmap(path, "r")
+        except ValueError as error:
+            raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
+        self.path, self.offset, self.size = path, array.offset, array.size
+        self.layout = array.dtype, array.shape, np.isfortran(array)
+        self.dtype = array.dtype
+
+    def read(self, start: int, chunk: np.ndarray) -> None:
+        with open(self.path, "rb") as file:
+            file.seek(self.offset + start * chunk.itemsize)
+            if file.readinto(chunk.data) != chunk.nbytes:
+                raise EOFError(f"{self.path} became shorter while it was being read")
+
+    def write(self, start: int, chunk: np.ndarray) -> None:
+        with open(self.path, "r+b") as file:
+            file.seek(self.offset + start * chunk.itemsize)
+            file.write(chunk.data)
 
 
-def read(array: np.memmap, start: int, chunk: np.ndarray) -> None:
-    with open(str(array.filename), "rb") as file:
-        file.seek(array.offset + start * array.itemsize)
-        if file.readinto(chunk.data) != chunk.nbytes:
-            raise EOFError(f"{array.filename} became shorter while it was being read")
-
-
-def write(array: np.memmap, start: int, chunk: np.ndarray) -> None:
-    with open(str(array.filename), "r+b") as file:
-        file.seek(array.offset + start * array.itemsize)
-        file.write(chunk.data)
-
-
-async def clip_array(source: np.memmap, target: np.memmap, limit: float, memory: int) -> int:
+async def clip_array(source: NpyFile, target: NpyFile, limit: float, memory: int) -> int:
     """Gives the number of samples that were clipped, using `memory` bytes for each device."""
-    dtype, sample_bytes = source.dtype, 2 * source.itemsize  # on the host and on the device
-    size = max(1, memory // QUEUES // sample_bytes)
+    dtype, sample_bytes = source.dtype, 2 * source.dtype.itemsize  # on the host and on the device
+    size = max(1, min(source.size, memory // QUEUES // sample_bytes))
+    spares: list[np.ndarray] = []  # the system would have to clear each new buffer's pages
 
     async def process(queue: aa.Queue, start: int) -> tuple[int, int]:
-        host = queue.device.pinned(min(size, source.size - start), dtype)
+        buffer = spares.pop() if spares else queue.device.pinned(size, dtype)
+        host = buffer[: source.size - start]
         # The CPU computes where the samples are.
         x = host if queue.device.kind == "cpu" else queue.empty_like(host)
-        queue.host_task(read, source, start, host)
+        queue.host_task(source.read, start, host)
         if x is not host:
             queue.memcpy(x, host, name="upload")
         count = queue.launch_reduce(clip, x.size, x, dtype.type(limit))
         if x is not host:
             queue.memcpy(host, x, name="download")
-        queue.host_task(write, target, start, host)
+        queue.host_task(target.write, start, host)
         await queue.drain()  # raises the first failure as itself
+        spares.append(buffer)
         return host.nbytes, count.result()
 
     clipped, starts = 0, range(0, source.size, size)
-    with tqdm(total=source.nbytes, unit="B", unit_scale=True) as bar:
+    with tqdm(total=source.size * dtype.itemsize, unit="B", unit_scale=True) as bar:
         async with (
             aa.Pool(queues=QUEUES, memory=memory) as pool,
             pool.map(process, starts, ordered=False, reserve=size * sample_bytes) as results,
@@ -77,10 +89,7 @@ async def clip_array(source: np.memmap, target: np.memmap, limit: float, memory:
 
 
 async def clip_file(source: Path, target: Path, limit: float, memory: int) -> int:
-    try:
-        samples = open_memmap(source, "r")
-    except ValueError as error:
-        raise ValueError(f"{source} is not a whole .npy file of numbers: {error}") from None
+    samples = NpyFile(source)
     if samples.dtype not in (np.float32, np.float64):
         raise ValueError(f"{source} holds {samples.dtype}; save it as float32 or float64")
     if (target := target.resolve()).exists() and not target.is_file():
@@ -88,8 +97,8 @@ async def clip_file(source: Path, target: Path, limit: float, memory: int) -> in
     # The result gets its name only when it is whole, so a failure loses no older file.
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         draft = Path(folder, target.name)
-        result = open_memmap(draft, "w+", samples.dtype, samples.shape, np.isfortran(samples))
-        clipped = await clip_array(samples, result, limit, memory)
+        open_memmap(draft, "w+", *samples.layout)
+        clipped = await clip_array(samples, NpyFile(draft), limit, memory)
         draft.replace(target)
     return clipped
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from math import inf
 from types import TracebackType
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import anyio
 
@@ -52,26 +52,26 @@ class Outcome(Generic[T]):
         self.error: BaseException | None = None
 
     def set(self, value: T) -> None:
-        self._value: T | None = value
+        self._value = value
         self.is_set = True
 
     def fail(self, error: BaseException) -> None:
         self.error, self.is_set = error, True
+        # Several may raise one exception, and each would add its frames to the others'.
         self._traceback: TracebackType | None = error.__traceback__
 
     def take(self) -> T:
-        """Give the result or raise, once.
-
-        The frames of an exception's traceback refer to this object. If it kept the exception, that
-        cycle would hold their arrays until the collector runs.
-        """
+        """Give the result or raise, once."""
         if self.error is None:
-            value, self._value = self._value, None
-            return cast(T, value)
+            return self._value
         try:
             raise self.error.with_traceback(self._traceback)
         finally:
-            self.error = self._traceback = None
+            self.forget_error()
+
+    def forget_error(self) -> None:
+        """Its frames refer to this, and that cycle would keep their arrays until a collection."""
+        self.error = self._traceback = None
 
 
 def as_failure(error: BaseException) -> BaseException:

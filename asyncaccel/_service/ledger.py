@@ -23,8 +23,8 @@ class Account:
     lent: int = 0
     reserved: int = 0
 
-
-_loans_of = attrgetter("lent")
+    def can_serve(self, wanted: Device | None) -> bool:
+        return (wanted is None or wanted is self.device) and self.device.fault is None
 
 
 class Claim:
@@ -55,15 +55,11 @@ class Ledger:
 
     @property
     def is_idle(self) -> bool:
-        return not self.waiting and not any(map(_loans_of, self.accounts))
+        return not self.waiting and not any(account.lent for account in self.accounts)
 
     def working(self, device: Device | None = None) -> list[Account]:
         """Of all the devices or of one, those that have not faulted."""
-        return [
-            account
-            for account in self.accounts
-            if (device is None or account.device is device) and account.device.fault is None
-        ]
+        return [account for account in self.accounts if account.can_serve(device)]
 
     def fault_error(self, device: Device | None = None) -> DeviceError:
         faulted = [account.device for account in self.accounts] if device is None else [device]
@@ -72,7 +68,7 @@ class Ledger:
 
     def add(self, claim: Claim, *, may_overload: bool) -> None:
         """Answer the claim now, or put it in line."""
-        if not self.waiting and (account := self._best(self.working(claim.device), claim)):
+        if not self.waiting and (account := self._best(self.accounts, claim)):
             self._grant(claim, account)
             return
         insort(self._lines[claim.device], claim, key=_place_in_line)
@@ -127,8 +123,11 @@ class Ledger:
     def _best(self, accounts: list[Account], claim: Claim) -> Account | None:
         best = None
         for account in accounts:
-            fits = self.memory is None or account.reserved + claim.reserve <= self.memory
-            if fits and account.lent < (self.queues if best is None else best.lent):
+            if (
+                account.lent < (self.queues if best is None else best.lent)
+                and (self.memory is None or account.reserved + claim.reserve <= self.memory)
+                and account.can_serve(claim.device)
+            ):
                 best = account
         return best
 

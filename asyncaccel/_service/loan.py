@@ -6,7 +6,6 @@ import threading
 from types import TracebackType
 
 import anyio
-import anyio.lowlevel
 
 from .._backend import Device
 from .._errors import ClosedError, Error
@@ -17,7 +16,7 @@ from .ledger import Claim, Ledger
 
 #: What a stream has cannot be withdrawn, so a cancelled loan waits for up to so many tasks. The
 #: device is given more when half have ended, and must not run dry while the loop gets round to it.
-TASKS_IN_FLIGHT = 6
+TASKS_IN_FLIGHT = 4
 
 
 class Lender:
@@ -122,7 +121,6 @@ class Loan:
 
     async def __aenter__(self) -> Queue:
         self._lender.check_open()
-        await anyio.lowlevel.checkpoint_if_cancelled()
         if self._claim is not None:
             raise Error("a loan can be entered only once; call pool.queue() for each block")
         claim = self._claim = Claim(self._device, self._reserve, self._priority)
@@ -140,7 +138,7 @@ class Loan:
                 priority=self._priority,
                 max_in_flight=TASKS_IN_FLIGHT,
             )
-            return await self._queue.__aenter__()
+            return self._queue
         except BaseException:
             claim.refusal = None  # a cycle through its traceback would keep the caller's arrays
             self._lender.ledger.release(claim)  # a cancellation may come after the grant

@@ -66,11 +66,9 @@ class Map(Generic[T, R]):
         finally:
             self._unstarted.clear()
             while self._outcomes:
-                try:
-                    if (outcome := self._outcomes.popleft()).is_set:
-                        outcome.take()
-                except Exception:
-                    log.exception("an item failed in a pool, and its block was left before that")
+                if (outcome := self._outcomes.popleft()).error is not None:
+                    log.error("a pool's item failed, and nothing took it", exc_info=outcome.error)
+                    outcome.forget_error()
 
     def __aiter__(self) -> Self:
         if self._background is None:
@@ -127,6 +125,7 @@ class Map(Generic[T, R]):
         item, outcome = self._unstarted.popleft()
         try:
             async with self._loan_for(item) as queue:
+                await anyio.lowlevel.checkpoint_if_cancelled()  # the block may have been left
                 try:
                     result = await self._fn(queue, item)
                 except BaseException:

@@ -178,7 +178,7 @@ async def test_a_cancelled_loan_withdraws_nearly_all_and_lasts_while_work_runs(
         with pytest.raises(aa.ClosedError):
             lent[0].marker()
     assert pool.statistics() == IDLE and not aa.pending()
-    assert x.item() == sum(not task.cancelled() for task in tasks) < 8
+    assert x.item() == sum(not task.cancelled() for task in tasks) < 4
 
 
 @on_every_loop
