@@ -19,6 +19,7 @@ from .harness import Settings, middle
 GROUPS = [
     "overhead",
     "pipelined",
+    "services",
     "loops",
     "task_bench",
     "messages",

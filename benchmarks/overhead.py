@@ -90,7 +90,7 @@ async def gathering(settings, queue):
 
 async def steps_lasting(queue, seconds):
     """How many steps make `churn` take so long."""
-    probes = [queue.launch(churn, 1, np.ones(1), 10**6, timed=True) for _ in range(3)]
+    probes = [queue.launch(churn, 1, queue.zeros(1), 10**6, timed=True) for _ in range(3)]
     await probes[-1]
     return int(10**6 * seconds / min(task.elapsed for task in probes))
 
