@@ -40,6 +40,8 @@ nav:
       - queues.md
       - memory.md
       - kernels.md
+      - services.md
+      - several-gpus.md
       - communication.md
       - halos.md
       - scheduler.md

@@ -4,7 +4,7 @@ import re
 import runpy
 
 import pytest
-from support import ROOT
+from support import ROOT, run_script
 
 import asyncaccel as aa
 
@@ -66,6 +66,37 @@ def test_each_tutorial_step_prints_what_the_page_shows(run, step, capsys):
     source, output = blocks("docs/tutorial.md")[step]
     run(source)
     assert capsys.readouterr().out == output
+
+
+@pytest.mark.parametrize("page", ["services", "several-gpus"])
+def test_a_page_runs_from_top_to_bottom_and_prints_what_it_shows(run, page, capsys):
+    names = {}
+    for source, output in blocks(f"docs/{page}.md"):
+        names = run(source, names)
+        assert capsys.readouterr().out == output
+
+
+def test_the_recipe_for_a_hard_memory_limit_holds_on_every_gpu():
+    if len(aa.devices()) == 1:
+        pytest.skip("needs a GPU")
+    recipe = re.search(r"^limit = .*\n.*", (ROOT / "docs/services.md").read_text(), re.M)[0]
+    program = f"""
+        import contextlib, cupy
+
+        def largest(queue):
+            with contextlib.suppress(MemoryError):
+                for mebibytes in (32, 48, 65):
+                    fitted = queue.empty(mebibytes << 20, np.uint8).size >> 20
+            return fitted
+
+        async def main():
+            async with aa.Pool() as pool:
+                {"; ".join(recipe.splitlines())}
+                print(*set((await pool.each(largest)).values()))
+
+        asyncio.run(main())
+    """
+    assert run_script(program, "cuda") == "48\n"
 
 
 def test_the_profiling_page_makes_its_table_trace_and_picture(run, tmp_path, capsys):
