@@ -11,7 +11,7 @@ import asyncio
 import concurrent.futures
 import threading
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from .. import _native
 from .._errors import ClosedError
@@ -25,6 +25,7 @@ group = Group("no queue", internal=True)
 #: The tasks that stand for each pending future, in order. It has one callback for them all, since
 #: a `concurrent.futures.Future` cannot be rid of one.
 _pending: WeakKeyDictionary[Future, WeakKeyDictionary[Task[Any], None]] = WeakKeyDictionary()
+_loops: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 process.after_fork.append(_pending.clear)
 
 
@@ -69,6 +70,7 @@ def _task_for(future: object) -> Task[None]:
         _pending.setdefault(future, WeakKeyDictionary())[task] = None
         if isinstance(future, asyncio.Future):
             waiting.loop_futures.add(task)
+            _loops.add(future.get_loop())
             progress_thread.checks[_end_those_without_a_loop] = None
     if future.done():
         _end(future)
@@ -91,8 +93,10 @@ def _has_lost_its_loop(future: Future) -> bool:
 
 def _end_those_without_a_loop() -> None:
     """A loop that is closed calls no callbacks."""
-    for future in list(filter(_has_lost_its_loop, _pending)):
-        _end(future)
+    for loop in [loop for loop in _loops if loop.is_closed()]:
+        _loops.remove(loop)
+        for future in list(filter(_has_lost_its_loop, _pending)):
+            _end(future)
     if not waiting.loop_futures:
         del progress_thread.checks[_end_those_without_a_loop]
 

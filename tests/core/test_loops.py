@@ -152,7 +152,7 @@ def test_a_block_left_on_an_exception_ends_its_host_tasks_waits_for_peers(run, w
                 else:
                     task = queue.host_task(waiter, comm)
                 await anyio.to_thread.run_sync(started.wait)
-                while begins == "before" and not info(receives[0]).has_waiters:
+                while begins == "before" and not info(receives[0]).waiters:
                     await anyio.sleep(0)
                 later = queue.marker()
                 other.host_task(lambda: (eventually(later.done), go.set()))
