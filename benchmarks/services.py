@@ -104,7 +104,7 @@ def service_on_threads():
             samples = service.parse_samples(await request.read())
             async with slots:
                 result = await asyncio.to_thread(smooth, samples, passes)
-        return web.Response(body=result.tobytes())
+        return web.Response(body=result.data.cast("B"))
 
     slots, options = asyncio.Semaphore(SLOTS), {"handler_cancellation": True}
     app = web.Application(client_max_size=service.MAX_BODY_BYTES, handler_args=options)

@@ -64,7 +64,7 @@ def application(pool: aa.Pool, timeout: float) -> web.Application:
             raise web.HTTPServiceUnavailable(text=str(error)) from None
         except TimeoutError:
             raise web.HTTPGatewayTimeout(text=f"no result within {timeout} s") from None
-        return web.Response(body=result.tobytes())
+        return web.Response(body=result.data.cast("B"))
 
     # aiohttp would otherwise let the handler run on after its client has gone.
     options = {"handler_cancellation": True}
