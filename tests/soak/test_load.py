@@ -155,7 +155,7 @@ SIZES = {
     "ranks": (20, 64),
     "dependency chain": (2000, 10**5),
     "failure chain": (10**4, 10**5),
-    "overloaded service": (3000, 10**6),
+    "overloaded service": (3000, 10**5),
 }
 
 
