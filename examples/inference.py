@@ -109,8 +109,7 @@ def application(pool: aa.Pool, model: str, timeout: float) -> web.Application:
 
     async def load(queue: aa.Queue) -> Model:
         loaded = await queue.host_task(Model, path, queue.device)
-        for rows in (1, 2):  # an array of one row is laid out in both orders, and compiles apart
-            await loaded.embed(queue, [tokens_of("Warming up.")] * rows)
+        await loaded.embed(queue, [tokens_of("This compiles every kernel.")])
         return loaded
 
     async def embed(queue: aa.Queue, texts: list[list[int]]) -> np.ndarray:

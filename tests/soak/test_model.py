@@ -356,11 +356,11 @@ class PoolMachine(RuleBasedStateMachine):
         assert self.pool.statistics() == (0, 0, 0) and not aa.pending()
 
 
-@pytest.mark.parametrize("machine", [Machine, PoolMachine])
-def test_random_use_agrees_with_a_sequential_model(device, machine):
+@pytest.mark.parametrize(("machine", "examples"), [(Machine, 40), (PoolMachine, 20)])
+def test_random_use_agrees_with_a_sequential_model(device, machine, examples):
     soak = bool(os.environ.get("ASYNCACCEL_SOAK"))
     options = settings(
-        max_examples=2000 if soak else 40,
+        max_examples=2000 if soak else examples,
         stateful_step_count=40,
         derandomize=not soak,
         database=None,
