@@ -24,14 +24,14 @@ from .access_values import (
 )
 from .language import atomic_add, atomic_max, atomic_min, local_array
 
-_REDUCTIONS = ("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var")
+REDUCTIONS = ("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var")
 _RESHAPES = ("ravel", "reshape", "squeeze", "transpose", "view")
 
 #: They only read, if given at most this many arguments: one more may be `out`.
-_READERS: dict[Any, int] = {
+READERS: dict[Any, int] = {
     **dict.fromkeys((abs, all, any, bool, complex, divmod, float, int, len), 2),
     **dict.fromkeys((isinstance, pow, print, range, round), 255),
-    **{getattr(np, name): 1 for name in _REDUCTIONS},
+    **{getattr(np, name): 1 for name in REDUCTIONS},
     **dict.fromkeys((np.dot, np.searchsorted, np.vdot), 2),
 }
 _ALLOCATORS = (local_array, np.empty, np.zeros, np.ones, np.full, np.empty_like, np.zeros_like)
@@ -43,7 +43,7 @@ def effect_of(callee: Any, args: Sequence[Value], names: Sequence[str]) -> tuple
     `names` are the keywords of the last arguments.
     """
     if isinstance(callee, Method):
-        if callee.name in _REDUCTIONS and not args:
+        if callee.name in REDUCTIONS and not args:
             return NUMBER, NUMBER
         if callee.name in ("astype", "copy") and not names and len(args) < 2:
             return NEW_ARRAY, NUMBER
@@ -82,5 +82,5 @@ def _result_of_reader(function: Any, args: Sequence[Value], names: Sequence[str]
             return NUMBER | {each for each in union(args) if isinstance(each, ArrayView)}
         if issubclass(function, BaseException):
             return NUMBER
-    most = next((count for reader, count in _READERS.items() if reader is function), -1)
+    most = next((count for reader, count in READERS.items() if reader is function), -1)
     return NUMBER if len(args) <= most else None

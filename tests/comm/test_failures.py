@@ -93,6 +93,19 @@ async def test_cancelling_a_send_breaks_its_comm(comm, queue):
 
 
 @on_layouts(only=WITH_PEERS)
+async def test_no_message_leaves_behind_a_kernel_that_raises(comm, queue):
+    x = queue.zeros(2)
+    await queue.compile(element, x)
+    async with await comm.dup() as own:
+        failed = queue.launch_reduce(element, 3, x)
+        send = own.send(x, (comm.rank + 1) % comm.size, queue=queue)
+        with pytest.raises(aa.DependencyError) as raised:
+            await send
+        assert raised.value.__cause__ is failed.exception()
+        await assert_broken(own, IndexError)
+
+
+@on_layouts(only=WITH_PEERS)
 async def test_a_kernel_that_fails_before_its_collective_breaks_the_comm(comm, queue):
     own = await comm.dup()
     with pytest.raises(aa.CompileError):

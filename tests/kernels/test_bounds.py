@@ -178,6 +178,32 @@ async def test_an_array_of_indices_is_checked_on_the_cpu():
             )
 
 
+async def test_functions_that_numba_marks_are_checked_even_inside_a_generator(queue):
+    from numba import njit
+    from numba.extending import register_jitable
+
+    @register_jitable
+    def put(x, k):
+        x[k] = 7
+
+    @njit
+    def putting(x, count):
+        for k in range(count):
+            put(x, k)
+            yield k
+
+    @aa.kernel
+    def both(i, x):
+        put(x, i)
+        for _ in putting(x, 6):
+            pass
+
+    whole = queue.zeros(6)
+    with pytest.raises(IndexError, match="index 4 is"):
+        await queue.launch(both, 4, whole[:4])
+    assert (await queue.to_host(whole)).tolist() == [7, 7, 7, 7, 0, 0]
+
+
 async def test_without_checks_a_negative_index_still_counts_from_the_end(queue):
     @aa.kernel(boundscheck=False)
     def reach(i, x, y):

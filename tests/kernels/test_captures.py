@@ -68,6 +68,20 @@ async def test_an_int_that_has_changed_still_means_what_a_literal_does(queue):
         assert got == (big % modulus, 2**exponent)
 
 
+async def test_a_power_has_the_same_bits_once_its_exponent_has_changed(queue):
+    kernel, results = aa.kernel(lambda i, x: (x**up, x**down)), []
+    for up, down in [(7, -13), (3, -2), (7, -13)]:  # noqa: B007
+        results.append(await queue.launch_reduce(kernel, 1, np.float32(1.1), op=aa.MAX))
+    assert results[0] == results[2]
+
+
+async def test_an_array_that_no_kernel_can_take_is_named(queue):
+    cells = {"aa": aa, "SWAPPED": np.ones(1, ">f8")}
+    exec("kernel = aa.kernel(lambda i: SWAPPED[i])", cells)
+    with pytest.raises(aa.CompileError, match="captures SWAPPED"):
+        await queue.launch_reduce(cells["kernel"], 1)
+
+
 async def test_a_value_may_change_its_type_or_become_a_function(queue):
     kernel = aa.kernel(lambda i: value)
     for value in (1, 2, 2.5, -0.0, 0.0, True, 1j, 2**63, np.float16(3), np.int8(-3), 7):

@@ -314,6 +314,24 @@ async def test_dlpack_arrays_are_taken_without_a_copy(queue):
     assert (await queue.to_host(out)).tolist() == [1, 2]
 
 
+async def test_functions_may_be_passed_on_and_kept_in_a_tuple(queue):
+    steps = (aa.function(lambda value: value + 1), aa.function(lambda value: 10 * value))
+    twice = aa.function(lambda step, value: step(step(value)))
+    kernel = aa.kernel(lambda i: twice(steps[0], i) + steps[1](i) + twice(lambda v: -v, 100))
+    assert await queue.launch_reduce(kernel, range(2, 3)) == 4 + 20 + 100
+
+
+async def test_the_cpu_takes_comprehensions_and_gives_functions_to_numbas_own():
+    @aa.kernel
+    def assorted(_, x):
+        ids = sorted([0, 1, 2], key=lambda k: -norm(k, 1))
+        return np.array([x[k] for k in range(3)]).sum(), ids[0], max(map(halved, x))
+
+    halved = aa.function(lambda value: value / 2)
+    async with aa.Queue("cpu") as queue:
+        assert await queue.launch_reduce(assorted, 1, np.arange(3.0)) == (3, 2, 1)
+
+
 async def test_the_cpu_can_also_print_and_allocate(capsys):
     @aa.kernel
     def report(i):

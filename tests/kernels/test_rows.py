@@ -74,6 +74,36 @@ async def test_sides_that_overlap_are_copied_first_or_refused(queue, function):
             await run(queue, function)
 
 
+@aa.function
+def first(row):
+    return row[0]
+
+
+async def test_an_expression_means_the_same_with_calls_and_conditions_in_it(queue):
+    @aa.kernel
+    def differences(i, a, b, y):
+        y[i, 0] = (a[i] - b[i]) * (1.0 if i == 0 else 2.0)
+        y[i, 1] = (a[i] - b[i]) / first(a[i]) + 2 * a[i] / a[i].sum()
+        y[i, 1] += (1, 0.5)
+        y[i, 0, 1] = a[i, 1, ...]
+
+    a, b, y = (
+        queue.full((2, 2), 10, np.uint8),
+        queue.full((2, 2), 20, np.uint8),
+        queue.zeros((2, 2, 2)),
+    )
+    queue.launch(differences, 2, a, b, y)
+    assert (await queue.to_host(y)).tolist() == [[[-10, 10], [1, 0.5]], [[-20, 10], [1, 0.5]]]
+
+
+async def test_an_update_in_place_does_not_turn_floats_into_integers(queue):
+    def halve(i, x):
+        x[i] /= 2
+
+    with pytest.raises(aa.CompileError, match="float64, which does not fit an array of int64"):
+        await queue.launch(aa.kernel(halve), 1, queue.zeros((1, 2), int))
+
+
 async def test_rows_must_be_of_one_length(queue):
     y = queue.zeros((2, 3))
     with pytest.raises(ValueError, match="cannot assign 4 elements along an axis of 3"):
@@ -89,12 +119,12 @@ async def test_the_right_side_is_read_before_a_call_that_changes_it():
 
     @aa.kernel
     def late(_, x, y):
-        y[wipe(x)] = 2 * x
+        y[wipe(x)] = x - 3 * x
 
     y = np.zeros((1, 2))
     async with aa.Queue("cpu") as queue:
-        await queue.launch(late, 1, np.ones(2), y)
-    assert y.tolist() == [[2, 2]]
+        await queue.launch(late, 1, np.ones(2, np.uint8), y)
+    assert y.tolist() == [[-2, -2]]
 
 
 def kept_from_the_last_pass(i):

@@ -32,6 +32,23 @@ def logb(x: float) -> float:
 
 
 @function
+def copy_of(array: Any) -> Any:
+    return array.copy()
+
+
+@function
+def small_power(base: float, exponent: int) -> float:
+    """The products that a literal exponent of 1 to 31 gives, in the same order."""
+    result = base
+    for bit in range(3, -1, -1):
+        if exponent >> (bit + 1):
+            result *= result
+            if (exponent >> bit) & 1:
+                result *= base
+    return result
+
+
+@function
 def integer_power(base: int, exponent: int) -> int:
     result = 1
     while exponent:

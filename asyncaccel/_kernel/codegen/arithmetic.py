@@ -256,16 +256,32 @@ def _power(emitter: Emitter, a: Value, b: Value) -> Value:
             emitter.raise_if(is_negative, ValueError, message)
         given = as_type(emitter, a, types.uint64), as_type(emitter, b, types.uint64)
         return as_type(emitter, emitter.helper(algorithms.integer_power, *given), kind)
+    if not is_integral(b.type):
+        return Value(kind, libm(emitter, "pow", base.ir, emitter.cast(b, kind)))
     if exponent is not None and -_MOST_PRODUCTS <= exponent < 0:
         product = _product_of(emitter, base, -exponent).ir
         return Value(kind, emitter.builder.fdiv(product.type(1), product))
-    wide = types.float64 if is_integral(b.type) else kind
-    result = libm(emitter, "pow", emitter.cast(a, wide), emitter.cast(b, wide))
-    if is_integral(b.type) and b.type.bitwidth == 64:  # Past 2**53, its float is always even.
-        is_odd = emitter.builder.trunc(b.ir, ir.IntType(1))
-        signed = libm(emitter, "copysign", result, emitter.cast(a, wide))
-        result = emitter.builder.select(is_odd, signed, result)
-    return as_type(emitter, Value(wide, result), kind)
+    return _whole_power(emitter, base, as_type(emitter, b, integer_type(b.type)))
+
+
+def _whole_power(emitter: Emitter, base: Value, exponent: Value) -> Value:
+    """With the bits that a literal gives, as a captured exponent is one only until it changes."""
+    builder, result = emitter.builder, emitter.allocate(base.ir.type)
+    size = emitter.compiler.apply(emitter, abs, exponent)
+    is_small = builder.icmp_unsigned("<", builder.sub(size.ir, word(1)), word(_MOST_PRODUCTS))
+    with builder.if_else(is_small) as (small, large):
+        with small:
+            product = emitter.helper(algorithms.small_power, base, size).ir
+            is_negative = builder.icmp_signed("<", exponent.ir, word(0))
+            inverse = builder.fdiv(product.type(1), product)
+            builder.store(builder.select(is_negative, inverse, product), result)
+        with large:
+            x, y = (emitter.cast(each, types.float64) for each in (base, exponent))
+            power = libm(emitter, "pow", x, y)
+            is_odd = builder.trunc(exponent.ir, ir.IntType(1))  # Past 2**53, its float never is.
+            power = builder.select(is_odd, libm(emitter, "copysign", power, x), power)
+            builder.store(emitter.cast(Value(types.float64, power), base.type), result)
+    return Value(base.type, builder.load(result))
 
 
 def _product_of(emitter: Emitter, base: Value, count: int) -> Value:

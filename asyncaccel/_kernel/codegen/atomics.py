@@ -38,7 +38,7 @@ def resolve(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Ope
         update = _Update(emitter, OPERATIONS[function], dtype, emitter.cast(value, dtype))
         return Value(dtype, update.apply(emitter.pointer(address, dtype)))
 
-    return Operation(kinds[places[0]].dtype, emit)
+    return Operation(kinds[places[0]].dtype, emit, may_write=True)
 
 
 def _check(name: str, array: Any, index: Any, value: Any) -> None:

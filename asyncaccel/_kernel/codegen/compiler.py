@@ -6,6 +6,7 @@ import inspect
 import operator
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -17,12 +18,14 @@ from ..._errors import CompileError
 from ..._native import Slot
 from .. import language
 from ..failures import Cause, FailureTables, Line
-from ..frozen import FrozenFunction, Snapshot
+from ..frozen import FrozenFunction, Snapshot, rebuild_tuple
+from ..signature import Packed
 from ..spec import KernelSpec
 from . import (
     arithmetic,
     atomics,
     diagnosis,
+    fusion,
     local_arrays,
     maths,
     ranges,
@@ -33,7 +36,7 @@ from . import (
 )
 from . import numba_internals as numba
 from .emitter import DryEmitter, Emitter
-from .kernel_types import HALF, Builtin, BuiltinType, CapturedInt, numba_type
+from .kernel_types import HALF, Builtin, BuiltinType, Callee, CapturedInt, numba_type
 from .numba_internals import Compiled, Function, Operation, TypingError, Value
 
 #: Emits an operation and gives its result, or gives None if it is not for such operands.
@@ -51,10 +54,7 @@ class Compiler:
             raise self.error(f"NUMBA_DISABLE_JIT switches the compiler off; {_INTERPRET}")
         numba.start_runtime()
         self.context = numba.context_for(self)
-        self.slot_types = [
-            CapturedInt(slot.is_negative) if slot.kind is int else numba_type(packed)
-            for slot, packed in zip(spec.source.slots, spec.captured, strict=True)
-        ]
+        self.slot_types = list(map(self._type_of, spec.source.slots, spec.captured))
         self.failures = FailureTables()
         self.subscript_count = 0
         #: For each symbol that the user's functions call, the first line that does.
@@ -69,17 +69,26 @@ class Compiler:
         self._compiled: dict[tuple[FunctionType, tuple[Any, ...]], Compiled | CompileError] = {}
         self._thawed: dict[FrozenFunction, FunctionType] = {}
         self._operations: dict[tuple[Any, ...], Operation | None] = {}
-        self._builtins: dict[Any, Builtin] = {
+        self._builtins: dict[Any, Builtin | Callee] = {
             language.local_array: Builtin("local_array", local_arrays.resolve),
             **{f: Builtin(f.__name__, partial(atomics.resolve, f)) for f in atomics.OPERATIONS},
         }
         for function in (*maths.RULES, *maths.WITH_KEYWORDS):
             if not numba.is_known(function):
                 resolve = partial(self._resolve_ours, function)
-                self._builtins[function] = Builtin(function.__name__, resolve, is_pure=True)
+                self._builtins[function] = Builtin(function.__name__, resolve)
         self._helpers = Snapshot()
         self._active: list[FunctionType] = []
+        self._writers: set[FunctionType] = set()
         self._callee_failure: CompileError | None = None
+
+    def _type_of(self, slot: Slot, packed: Packed) -> Any:
+        try:
+            return CapturedInt(slot.is_negative) if slot.kind is int else numba_type(packed)
+        except Exception as error:
+            name = self.spec.source.places[slot.number][1] or "a closure value"
+            reason = f"it captures {name}, a {packed}, which it cannot compute with; convert that"
+            raise self.error(reason) from error
 
     def close(self) -> None:
         """Numba's caches may still refer to it, and must not keep the kernel's code alive."""
@@ -110,7 +119,12 @@ class Compiler:
 
     def thaw(self, function: FrozenFunction) -> FunctionType:
         if function not in self._thawed:
-            self._thawed[function] = function.thaw(self._translate)
+            self._thawed[function] = thawed = function.thaw(self._translate)
+            for name, value in thawed.__globals__.items():
+                thawed.__globals__[name] = self._with_plain_items(value)
+            for cell in thawed.__closure__ or ():
+                with suppress(ValueError):  # It is empty.
+                    cell.cell_contents = self._with_plain_items(cell.cell_contents)
         return self._thawed[function]
 
     def call(self, function: FunctionType, args: Sequence[Any], keywords: Any = ()) -> Operation:
@@ -135,7 +149,7 @@ class Compiler:
         def emit(emitter: Emitter, *given: Value) -> Value:
             return emitter.call_with(compiled, *operands(emitter, given))
 
-        return Operation(compiled.signature.return_type, emit)
+        return Operation(compiled.signature.return_type, emit, function in self._writers)
 
     def apply(self, emitter: Emitter, function: Any, *operands: Value) -> Value:
         """Emit what `function(*operands)` means in a kernel."""
@@ -176,16 +190,24 @@ class Compiler:
         if isinstance(value, Slot) and value.number in self.spec.constants:
             value = self.spec.constants[value.number]
         if isinstance(value, FrozenFunction) and value not in self._builtins:
-            resolve = partial(self._resolve_call, partial(self.thaw, value))
-            self._builtins[value] = Builtin(value.code.co_name, resolve)
+            thaw, checks = partial(self.thaw, value), self.spec.source.boundscheck
+            self._builtins[value] = Callee(value.code.co_name, thaw, checks)
         if isinstance(value, FrozenFunction | FunctionType):
             return self._builtins.get(value, value)
         return np.float32(value) if isinstance(value, np.float16) else value
 
+    def _with_plain_items(self, value: Any, is_item: bool = False) -> Any:
+        """Numba would try to make function pointers of a tuple's callees."""
+        if isinstance(value, tuple):
+            return rebuild_tuple(value, [self._with_plain_items(item, True) for item in value])
+        if not (is_item and isinstance(value, Callee)):
+            return value
+        return Builtin(repr(value), lambda *call: self._resolve_call(value.py_func, *call))
+
     def _resolve_call(
-        self, callee: Callable[[], FunctionType], args: Sequence[Any], keywords: dict[str, Any]
+        self, function: FunctionType, args: Sequence[Any], keywords: dict[str, Any]
     ) -> Operation:
-        if (function := callee()) in self._active:
+        if function in self._active:
             raise diagnosis.misuse("kernels cannot use recursion; write a loop")
         try:
             operation = self.call(function, args, keywords)
@@ -219,8 +241,10 @@ class Compiler:
     def resolve(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(function, BuiltinType):
             return function.builtin.resolve(args, keywords)
-        if isinstance(function, types.Dispatcher):  # A function that the kernel has defined.
-            return self._resolve_call(lambda: function.dispatcher.py_func, args, keywords)
+        if isinstance(function, types.Dispatcher):  # A `Callee`, or what the kernel has defined.
+            return self._resolve_call(function.dispatcher.py_func, args, keywords)
+        if numba.is_jitable(function):
+            return self._resolve_call(function, args, keywords)
         if function is operator.getitem or function is operator.setitem:
             return rows.resolve_store(function, args) or subscripts.resolve(function, args)
         if function in maths.WITH_KEYWORDS:
@@ -250,7 +274,9 @@ class Compiler:
         ranges.use_counters(function)
 
     def rewrite_typed(self, function: Function) -> None:
-        rows.fuse(function, any(isinstance(kind, types.Array) for kind in self.slot_types))
+        if any(fusion.may_write(function, statement) for _, statement in function.statements()):
+            self._writers.add(self._active[-1])
+        fusion.fuse(function)
         rewrites.raise_by_record(function, self.is_for_gpu)
         local_arrays.check_lifetimes(function)
 

@@ -22,7 +22,13 @@ from .cuda_loops import emit_entry
 from .index_space import box_axes, box_intervals
 from .loop import Body
 from .maths import LIBM
-from .numba_internals import ADDRESS_PREFIX, ENVIRONMENT_PREFIX, PICKLE_PREFIX, global_compiler_lock
+from .numba_internals import (
+    ADDRESS_PREFIX,
+    ENVIRONMENT_PREFIX,
+    PICKLE_PREFIX,
+    REFERENCE_COUNTERS,
+    global_compiler_lock,
+)
 from .proofs import Program
 
 _TRIPLE = "nvptx64-nvidia-cuda"
@@ -146,6 +152,7 @@ def _refusal(compiler: Compiler, module: Any, needs: set[str]) -> CompileError:
     ours = compiler.symbols
     while more := {name for name, used in users.items() if used & needs} - needs - ours:
         needs |= more
+    needs -= set(REFERENCE_COUNTERS)  # Every function that has an array calls those.
     line = next((line for name, line in compiler.first_calls.items() if name in needs), None)
     return compiler.error(
         "this needs the host's memory or Python, so only the CPU can run it. On a GPU nothing can "

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cached_property
+from types import FunctionType
+from typing import Any, ClassVar
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.extending import models, register_model, typeof_impl
 
 from .. import signature
@@ -62,10 +64,8 @@ class Builtin:
         self,
         name: str,
         resolve: Callable[[Sequence[Any], dict[str, Any]], Operation],
-        *,
-        is_pure: bool = False,
     ) -> None:
-        self.name, self.resolve, self.is_pure = name, resolve, is_pure
+        self.name, self.resolve = name, resolve
 
     def __repr__(self) -> str:
         return self.name
@@ -87,9 +87,50 @@ class BuiltinType(types.Dummy):  # type: ignore[misc]
         return self._reference
 
 
-register_model(BuiltinType)(models.OpaqueModel)
-typeof_impl.register(Builtin)(lambda builtin, _: BuiltinType(builtin))
-imputils.lower_constant(BuiltinType)(lambda context, *_: context.get_dummy_value())
+class Callee:
+    """One of the user's functions, as compiled code sees it.
+
+    A kernel's own calls need only `py_func`. If it is passed to one of Numba's functions, such as
+    `map`, that finds the rest of a dispatcher here, and compiles it by its own rules.
+    """
+
+    is_compiling = False
+    targetoptions: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, name: str, thaw: Callable[[], FunctionType], boundscheck: bool) -> None:
+        self._name, self._thaw, self._boundscheck = name, thaw, boundscheck
+
+    @property
+    def py_func(self) -> FunctionType:
+        return self._thaw()
+
+    @cached_property
+    def _dispatcher(self) -> Any:
+        return njit(boundscheck=self._boundscheck, error_model="numpy")(self.py_func)
+
+    def get_call_template(self, *call: Any) -> Any:
+        return self._dispatcher.get_call_template(*call)
+
+    def get_overload(self, args: Any) -> Any:
+        return self._dispatcher.get_overload(args)
+
+    @property
+    def nopython_signatures(self) -> Any:
+        return self._dispatcher.nopython_signatures
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+class CalleeType(types.Dispatcher):  # type: ignore[misc]
+    def unify(self, context: Any, other: Any) -> None:
+        """A variable cannot hold one function or another, since each is inlined."""
+
+
+for _value, _type in ((Builtin, BuiltinType), (Callee, CalleeType)):
+    register_model(_type)(models.OpaqueModel)
+    typeof_impl.register(_value)(lambda value, _, kind=_type: kind(value))
+    imputils.lower_constant(_type)(lambda context, *_: context.get_dummy_value())
 
 
 def element_type(dtype: np.dtype[Any]) -> Any:

@@ -67,7 +67,7 @@ class Body:
         def emit(module: Any) -> None:
             proofs.define_functions(module, for_tracing=True)
             kind = ir.FunctionType(ir.VoidType(), [WORD] * (self.words + self.axes))
-            function = ir.Function(module, kind, "probe")
+            function = ir.Function(module, kind, proofs.PROBE)
             builder = ir.IRBuilder(function.append_basic_block())
             emitter = Emitter(
                 self.compiler, self.compiler.context, builder, on_error=builder.ret_void
@@ -77,9 +77,9 @@ class Body:
             builder.ret_void()
 
         module = linked(self.compiler.context, emit)
-        simplify(module, ["probe"], "simplify_cfg jump_threading instruction_combine")
+        simplify(module, [proofs.PROBE], "simplify_cfg jump_threading instruction_combine")
         words = [(program.input(k),) * 2 for k in range(self.words)]
-        return proofs.prove(module.get_function("probe"), program, [*words, *coordinates])
+        return proofs.prove(module, program, [*words, *coordinates])
 
     def linked(self, emit: Callable[[Any], None]) -> Any:
         """A parsed module of the entry points that `emit` makes, and of all that they call."""

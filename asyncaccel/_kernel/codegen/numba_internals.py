@@ -43,6 +43,7 @@ from numba.core import ir as numba_ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.cpu import CPUContext
+from numba.core.dispatcher import Dispatcher
 from numba.core.environment import Environment, lookup_environment
 from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
@@ -86,10 +87,10 @@ class Value(NamedTuple):
 class Operation(Signature):  # type: ignore[misc]
     """`emit` takes the `Scope` and a `Value` for each operand, keywords last, and gives one."""
 
-    def __init__(self, result: Any, emit: Callable[..., Value]) -> None:
+    def __init__(self, result: Any, emit: Callable[..., Value], may_write: bool = False) -> None:
         # With the operands' types, Numba might find an overload of its own to inline instead.
         super().__init__(result, (), None)
-        self.emit = emit
+        self.emit, self.may_write = emit, may_write
 
 
 class Scope(Protocol):
@@ -208,6 +209,15 @@ def _function_type(function: Any) -> Any:
 def is_known(function: object) -> bool:
     """Whether Numba has a type for it."""
     return typing_context._lookup_global(function) is not None
+
+
+def is_jitable(function: object) -> bool:
+    """Whether it is a Python function that was marked with `register_jitable`."""
+    if not isinstance(function, FunctionType):
+        return False
+    templates = getattr(typing_context._lookup_global(function), "templates", ())
+    overloads = [getattr(template, "_overload_func", None) for template in templates]
+    return any("register_jitable." in getattr(each, "__qualname__", "") for each in overloads)
 
 
 def numbas_signature(function: Any, *args: Any) -> Any:
@@ -372,7 +382,7 @@ def _check_inner_functions(state: Any) -> None:
     """One that goes to a function of Numba's, such as the key of `sorted`, is compiled by that."""
     for _, statement in Function(state).statements():
         value = constant_in(getattr(statement, "value", None))
-        if isinstance(getattr(value, "py_func", None), FunctionType):
+        if isinstance(value, Dispatcher):
             value.targetoptions["boundscheck"] = state.flags.boundscheck
 
 

@@ -21,6 +21,7 @@ from ..._native import MAX_PROOF_STEPS, ProofStep
 from .emitter import ADDRESS, BYTE, WORD, Emitter, call_symbol, word
 from .numba_internals import cgutils
 
+PROBE = "probe"
 _TEST, _SUBSCRIPT, _COUNTER = "asyncaccel.test", "asyncaccel.subscript", "asyncaccel.counter"
 _FOLDED: dict[int, Callable[[int, int], int]] = {
     ProofStep.ADD: int.__add__,
@@ -166,9 +167,9 @@ class Program:
         return [(k, new[a], new[b]) if k > ProofStep.INPUT else (k, a, b) for k, a, b in steps]
 
 
-def prove(function: Any, program: Program, parameters: Sequence[Interval | None]) -> Proof:
-    """`function` is parsed, and has the kernel inlined. Its `parameters` lie in these intervals."""
-    tracer = _Tracer(function, program, parameters)
+def prove(module: Any, program: Program, parameters: Sequence[Interval | None]) -> Proof:
+    """The kernel is inlined into the function `PROBE`, whose `parameters` lie in such intervals."""
+    tracer = _Tracer(module, program, parameters)
     occurrences = defaultdict(list)
     for number, index, size in tracer.subscripts:
         if not _is_constant(number):  # LLVM has merged two notes.
@@ -192,16 +193,17 @@ def _is_constant(value: Any) -> bool:
 
 class _Tracer:
     def __init__(
-        self, function: Any, program: Program, parameters: Sequence[Interval | None]
+        self, module: Any, program: Program, parameters: Sequence[Interval | None]
     ) -> None:
         self._program = program
         self._known: dict[Any, Interval | None] = dict(
-            zip(function.arguments, parameters, strict=True)
+            zip(module.get_function(PROBE).arguments, parameters, strict=True)
         )
         self.subscripts = []
         #: An operand says little of itself, but it equals the instruction that gives it.
         self._instructions = {}
-        for block in function.blocks:
+        # A generator is not inlined. Its subscripts count too, and cannot be traced to the probe.
+        for block in (block for function in module.functions for block in function.blocks):
             for instruction in block.instructions:
                 self._instructions[instruction] = instruction
                 if instruction.opcode == "call":

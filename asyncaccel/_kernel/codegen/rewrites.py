@@ -39,11 +39,11 @@ def read_slots(function: Function, compiler: Compiler) -> None:
             name, value = _named_constant(function, statement.value)
             if _has_slot(value):
                 read = compiler.operation(partial(Emitter.constant, value=value), ())
-                reader = Builtin(name, partial(lambda read, *_: read, read), is_pure=True)
+                reader = Builtin(name, partial(lambda read, *_: read, read))
                 statement.value = function.call(block, statement, reader, ())
 
 
-def name_builtins(function: Function, ours: dict[Any, Builtin]) -> None:
+def name_builtins(function: Function, ours: dict[Any, Any]) -> None:
     """Numba would refuse the functions of `math` that only we have."""
     for _, statement in function.statements():
         if isinstance(statement, numba_ir.Assign):

@@ -6,11 +6,9 @@ Numba would allocate an array for the right side, which is slow on the CPU and i
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -18,18 +16,15 @@ from numba import types
 
 from ..failures import Detail, Raised, Text
 from . import subscripts
-from .arithmetic import IN_PLACE
+from .arithmetic import IN_PLACE, promoted
+from .diagnosis import misuse
 from .emitter import ADDRESS, WORD, Emitter, call_symbol, word
-from .kernel_types import BuiltinType, computed_as, is_number
+from .kernel_types import computed_as, is_integral, is_number
 from .numba_internals import (
-    Function,
     Operation,
     Value,
     cgutils,
-    names_read,
-    numba_ir,
     numbas_signature,
-    position,
 )
 
 #: The position of an operand, or else a function and the expressions that are its arguments.
@@ -48,19 +43,17 @@ def resolve_store(function: Any, args: Sequence[Any]) -> Operation | None:
     if function is not operator.setitem or not subscripts.is_basic(*args[:2]):
         return None
     view = numbas_signature(operator.getitem, *args[:2]).return_type
-    if not _suits(view, args[2:]):
+    if not suits(view, args[2:]):
         return None
     for value in args[2] if isinstance(args[2], types.BaseTuple) else args[2:]:
         numbas_signature(function, *args[:2], value)  # It refuses a read-only array, say.
-    return Operation(types.none, partial(_store, 0))
+    return Operation(types.none, partial(store, 0))
 
 
 def resolve_operator(function: Any, args: Sequence[Any]) -> Any:
-    if function in IN_PLACE and _suits(args[0], args[1:]):
-        numbas_signature(function, *map(computed_as, args))
-        if not args[0].mutable:
-            numbas_signature(operator.setitem, args[0], types.ellipsis, args[1])
-        return Operation(args[0], partial(_update, IN_PLACE[function], 0))
+    if function in IN_PLACE and suits(args[0], args[1:]):
+        _check_update(function, *args)
+        return Operation(args[0], partial(update, IN_PLACE[function], 0))
     if function is abs and len(args) == 1 and isinstance(args[0], types.Array):
         result = numbas_signature(np.abs, computed_as(args[0])).return_type
         return Operation(result, lambda emitter, array: emitter.by_numba(np.abs, array))
@@ -69,7 +62,24 @@ def resolve_operator(function: Any, args: Sequence[Any]) -> Any:
     return numbas_signature(function, *widened) if is_operator and widened != list(args) else None
 
 
-def _suits(target: Any, operands: Sequence[Any]) -> bool:
+def _check_update(function: Any, target: Any, value: Any) -> None:
+    """NumPy refuses to turn floats into integers in place, and complex numbers into floats."""
+    given = list(value) if isinstance(value, types.BaseTuple) else [getattr(value, "dtype", value)]
+    given += [types.float64] * (function is operator.itruediv)
+
+    def rank(kind: Any) -> int:
+        return 0 if is_integral(kind) else 1 + isinstance(kind, types.Complex)
+
+    if not target.mutable:
+        raise misuse(f"a {target} cannot be changed; pass a writable array")
+    if rank(widest := max(given, key=rank)) > rank(target.dtype):
+        raise misuse(
+            f"this gives {widest}, which does not fit an array of {target.dtype}; "
+            "to convert it, write `a[...] = a + b` and not `a += b`"
+        )
+
+
+def suits(target: Any, operands: Sequence[Any]) -> bool:
     def fits(kind: Any) -> bool:
         if isinstance(kind, types.Array):
             return is_number(kind.dtype) and kind.ndim <= target.ndim
@@ -83,107 +93,14 @@ def _is_row(kind: Any) -> bool:
     return len(kind) > 0 and all(map(is_number, kind))
 
 
-def fuse(function: Function, captures_arrays: bool) -> None:
-    """Where only such an assignment uses an array expression, put that inside its loop."""
-    uses = Counter(name for _, each in function.statements() for name in names_read(each))
-    for block, statement in function.statements():
-        is_assignment = isinstance(statement, numba_ir.Assign)
-        operation = function.signature_of(statement.value if is_assignment else statement)
-        emit = getattr(operation, "emit", None)
-        if not isinstance(emit, partial) or emit.func not in (_store, _update):
-            continue
-        if is_assignment:
-            leading, value = [statement.value.lhs], statement.value.rhs
-        else:
-            is_static = isinstance(statement, numba_ir.StaticSetItem)
-            index = statement.index_var if is_static else statement.index
-            leading, value = [statement.target, index], statement.value
-        tree = _Tree(function, block.body[: position(block, statement)], uses, captures_arrays)
-        expression = tree.of(value)
-        if not tree.parts:
-            continue
-        operands = [*leading, *tree.operands]
-        fused = partial(emit.func, *emit.args[:-1], expression)
-        call = function.call(block, statement, Operation(operation.return_type, fused), operands)
-        result = (
-            statement.target if is_assignment else function.temporary(block, statement, types.none)
-        )
-        block.body[position(block, statement)] = numba_ir.Assign(call, result, statement.loc)
-        for part in tree.parts:
-            del block.body[position(block, part)]
-
-
-class _Tree:
-    """Collects an elementwise expression from the statements that are `earlier` in its block."""
-
-    def __init__(
-        self, function: Function, earlier: list[Any], uses: Counter[str], captures_arrays: bool
-    ) -> None:
-        self._function, self._uses = function, uses
-        # Its elements will be read later than Python reads them, so nothing may write meanwhile.
-        quiet = takewhile(
-            lambda each: not _may_change(function, each, captures_arrays), reversed(earlier)
-        )
-        self._definitions = {each.target.name: each for each in quiet if each.target.is_temp}
-        self.operands: list[Any] = []
-        #: The statements that it replaces.
-        self.parts: list[Any] = []
-
-    def of(self, variable: Any) -> Expression:
-        statement = self._definitions.get(variable.name)
-        kind = self._function.types[variable.name]
-        if statement and isinstance(kind, types.Array) and self._uses[variable.name] == 1:
-            function, args = _elementwise(self._function, statement.value)
-            if function and _suits(kind, [self._function.types[arg.name] for arg in args]):
-                self.parts.append(statement)
-                return function, list(map(self.of, args))
-        self.operands.append(variable)
-        return len(self.operands) - 1
-
-
-def _elementwise(function: Function, expression: Any) -> tuple[Any, list[Any]]:
-    """Its operator or ufunc, and their operands; or None."""
-    match getattr(expression, "op", None):
-        case "binop" if expression.fn not in (operator.matmul, operator.contains):
-            return expression.fn, [expression.lhs, expression.rhs]
-        case "unary":
-            return expression.fn, [expression.value]
-        case "call" if not expression.kws:
-            callee = getattr(function.types[expression.func.name], "typing_key", None)
-            if callee is abs or (
-                isinstance(callee, np.ufunc) and callee.nin == len(expression.args)
-            ):
-                return callee, list(expression.args)
-    return None, []
-
-
-def _may_change(function: Function, statement: Any, captures_arrays: bool) -> bool:
-    if not isinstance(statement, numba_ir.Assign):
-        return True
-    expression = statement.value
-    if getattr(expression, "op", None) != "call" or _elementwise(function, expression)[0]:
-        return getattr(expression, "op", None) == "inplace_binop"
-    callee = function.types[expression.func.name]
-    if isinstance(callee, BuiltinType) and callee.builtin.is_pure:
-        return False
-    # A function can write through what it is given, and through what it captures.
-    given = (each.name for each in expression.list_vars())
-    return (isinstance(callee, BuiltinType) and captures_arrays) or (
-        getattr(callee, "typing_key", None) is not len
-        and any(map(function.refers_to_memory, given))
-    )
-
-
-def _store(expression: Any, emitter: Emitter, array: Value, index: Value, *given: Value) -> Value:
+def store(expression: Any, emitter: Emitter, array: Value, index: Value, *given: Value) -> Value:
     view = emitter.compiler.apply(emitter, operator.getitem, array, index)
     emitter.context.nrt.decref(emitter.builder, view.type, view.ir)  # `array` keeps it alive.
     _assign(emitter, view, expression, given)
     return emitter.constant(None)
 
 
-def _update(
-    function: Any, expression: Any, emitter: Emitter, target: Value, *given: Value
-) -> Value:
+def update(function: Any, expression: Any, emitter: Emitter, target: Value, *given: Value) -> Value:
     _assign(emitter, target, (function, [len(given), expression]), [*given, target])
     return emitter.owned(target)
 
@@ -252,7 +169,7 @@ def _broadcast(emitter: Emitter, operand: Value, target: Value) -> Value:
     """An array or a tuple as a view with the shape of `target`; or else raise."""
     builder, shape = emitter.builder, emitter.parts_of(target)[1]
     if isinstance(operand.type, types.BaseTuple):
-        operand = _as_array(emitter, emitter.items(operand), target.type.dtype)
+        operand = _as_array(emitter, emitter.items(operand))
     if not isinstance(operand.type, types.Array):
         return operand
     address, own_shape, own_strides = emitter.parts_of(operand)
@@ -271,7 +188,8 @@ def _broadcast(emitter: Emitter, operand: Value, target: Value) -> Value:
     return Value(kind, emitter.array_at(kind, address, shape, strides))
 
 
-def _as_array(emitter: Emitter, items: list[Value], dtype: Any) -> Value:
+def _as_array(emitter: Emitter, items: list[Value]) -> Value:
+    dtype = promoted(*(computed_as(item.type) for item in items))
     size = emitter.size_of(dtype)
     memory = emitter.scratch(emitter.context.get_data_type(dtype), len(items))
     for k, item in enumerate(items):

@@ -34,7 +34,8 @@ def resolve(function: Any, args: Sequence[Any]) -> Operation | None:
 def is_basic(array: Any, index: Any) -> bool:
     parts = tuple(index) if isinstance(index, types.BaseTuple) else (index,)
     is_plain = all(isinstance(part, (types.Integer, *_NOT_AN_INDEX)) for part in parts)
-    return isinstance(array, types.Array) and is_plain
+    # The dtype of a comprehension's array is still open, and Numba finds it from what is stored.
+    return isinstance(array, types.Array) and array.is_precise() and is_plain
 
 
 def access(function: Any, emitter: Emitter, array: Value, index: Value, *stored: Value) -> Value:
@@ -47,6 +48,8 @@ def access_within(
 ) -> Value:
     """`parts` are those of `index`, as from `checked_parts`."""
     dtype = array.type.dtype
+    if stored and getattr(stored[0].type, "ndim", None) == 0 and is_number(stored[0].type.dtype):
+        stored = (load_element(emitter, stored[0].type, emitter.parts_of(stored[0])[0]),)
     is_element = len(parts) == array.type.ndim and all(p.type == types.uint64 for p in parts)
     if not (is_element and is_number(dtype) and all(is_number(each.type) for each in stored)):
         index = emitter.make_tuple(parts) if isinstance(index.type, types.BaseTuple) else parts[0]
