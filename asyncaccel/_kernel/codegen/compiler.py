@@ -202,7 +202,7 @@ class Compiler:
             return rebuild_tuple(value, [self._with_plain_items(item, True) for item in value])
         if not (is_item and isinstance(value, Callee)):
             return value
-        return Builtin(repr(value), lambda *call: self._resolve_call(value.py_func, *call))
+        return Builtin(repr(value), lambda *call: self._resolve_call(value.thaw(), *call))
 
     def _resolve_call(
         self, function: FunctionType, args: Sequence[Any], keywords: dict[str, Any]
@@ -241,8 +241,8 @@ class Compiler:
     def resolve(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(function, BuiltinType):
             return function.builtin.resolve(args, keywords)
-        if isinstance(function, types.Dispatcher):  # A `Callee`, or what the kernel has defined.
-            return self._resolve_call(function.dispatcher.py_func, args, keywords)
+        if isinstance(function, types.Dispatcher):  # That of a `Callee`.
+            return self._resolve_call(function.dispatcher.thaw(), args, keywords)
         if numba.is_jitable(function):
             return self._resolve_call(function, args, keywords)
         if function is operator.getitem or function is operator.setitem:
@@ -264,6 +264,11 @@ class Compiler:
 
     def note_extension(self) -> None:
         self.uses_extensions = True
+
+    def callee(self, function: FunctionType) -> Callee:
+        inner = Callee(function.__name__, lambda: function, self.spec.source.boundscheck)
+        self._builtins[inner] = inner  # Its type refers to it only weakly.
+        return inner
 
     def rewrite(self, function: Function) -> None:
         rewrites.refuse_debugging(function, _INTERPRET)

@@ -90,7 +90,7 @@ class BuiltinType(types.Dummy):  # type: ignore[misc]
 class Callee:
     """One of the user's functions, as compiled code sees it.
 
-    A kernel's own calls need only `py_func`. If it is passed to one of Numba's functions, such as
+    A kernel's own calls need only `thaw`. If it is passed to one of Numba's functions, such as
     `map`, that finds the rest of a dispatcher here, and compiles it by its own rules.
     """
 
@@ -98,15 +98,11 @@ class Callee:
     targetoptions: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, name: str, thaw: Callable[[], FunctionType], boundscheck: bool) -> None:
-        self._name, self._thaw, self._boundscheck = name, thaw, boundscheck
-
-    @property
-    def py_func(self) -> FunctionType:
-        return self._thaw()
+        self._name, self.thaw, self._boundscheck = name, thaw, boundscheck
 
     @cached_property
     def _dispatcher(self) -> Any:
-        return njit(boundscheck=self._boundscheck, error_model="numpy")(self.py_func)
+        return njit(boundscheck=self._boundscheck, error_model="numpy")(self.thaw())
 
     def get_call_template(self, *call: Any) -> Any:
         return self._dispatcher.get_call_template(*call)

@@ -115,6 +115,9 @@ class FrontEnd(Protocol):
     def note_extension(self) -> None:
         """The code uses what another package, or the program, has added to Numba."""
 
+    def callee(self, function: FunctionType) -> object:
+        """What stands for a function that the kernel defines."""
+
     def rewrite(self, function: Function) -> None: ...
     def rewrite_typed(self, function: Function) -> None: ...
     def rewrite_last(self, function: Function) -> None: ...
@@ -378,12 +381,13 @@ def _rewrite(state: Any) -> None:
 
 
 @_pass
-def _check_inner_functions(state: Any) -> None:
-    """One that goes to a function of Numba's, such as the key of `sorted`, is compiled by that."""
-    for _, statement in Function(state).statements():
-        value = constant_in(getattr(statement, "value", None))
-        if isinstance(value, Dispatcher):
-            value.targetoptions["boundscheck"] = state.flags.boundscheck
+def _adopt_inner_functions(state: Any) -> None:
+    """Numba has made a dispatcher of each that it could not inline."""
+    for _, statement in (function := Function(state)).statements():
+        if isinstance(inner := constant_in(getattr(statement, "value", None)), Dispatcher):
+            callee = state.metadata["front"].callee(inner.py_func)
+            statement.value = numba_ir.Global(statement.value.name, callee, statement.loc)
+    function.reindex()
 
 
 @_pass
@@ -422,7 +426,7 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
             (_add_frame, untyped_passes.TranslateByteCode),
             # Before the passes that take a global for a constant.
             (_rewrite, untyped_passes.InlineClosureLikes),
-            (_check_inner_functions, untyped_passes.MakeFunctionToJitFunction),
+            (_adopt_inner_functions, untyped_passes.MakeFunctionToJitFunction),
             (_settle_types, typed_passes.NopythonTypeInference),
             (_rewrite_typed, typed_passes.PreLowerStripPhis),
             (_rewrite_last, typed_passes.NopythonRewrites),
