@@ -193,7 +193,9 @@ async def main(comm, options, method=ConjugateGradients):
 
 def parse_arguments(description, argv=None):
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
-    parser.add_argument("matrix", nargs="?", help="a Matrix Market file, plain or gzipped")
+    parser.add_argument(
+        "matrix", nargs="?", help="a Matrix Market file: plain, gzipped, or SuiteSparse's .tar.gz"
+    )
     parser.add_argument(
         "--size", type=int, default=24, help="without a file, solve Poisson on SIZE³ points"
     )

@@ -2,10 +2,11 @@
 
 import zlib
 from itertools import pairwise
+from tarfile import TarError
 from typing import NamedTuple
 
+import matrix_market
 import numpy as np
-import scipy.io
 from scipy import sparse
 
 import asyncaccel as aa
@@ -67,20 +68,19 @@ def poisson(size):
 def read(path):
     """The matrix in a Matrix Market file, if it passes the tests that need no solve."""
     try:
-        matrix = sparse.csr_array(scipy.io.mmread(path))
-    except (OSError, ValueError, EOFError, OverflowError, MemoryError, zlib.error) as error:
-        raise Unsolvable(f"cannot read {path}: {error}") from None
+        listed = matrix_market.read(path)
+    except (OSError, ValueError, EOFError, OverflowError, TarError, zlib.error) as error:
+        raise Unsolvable(f"cannot read {path}: {' '.join(str(error).split())}") from None
 
-    height, width = matrix.shape
-    if height != width:
-        raise Unsolvable(f"the matrix is not square: it has {height} rows and {width} columns")
-    if height == 0:
-        raise Unsolvable("the matrix has no rows")
-    if np.iscomplexobj(matrix):
-        raise Unsolvable("the matrix is complex, not real symmetric positive definite")
+    if listed.nnz < listed.shape[0]:  # before anything takes memory for each row
+        raise Unsolvable(
+            f"the matrix is not positive definite: {listed.nnz} entries cannot fill a diagonal "
+            f"of {listed.shape[0]}"
+        )
+    matrix = listed.tocsr()
+    matrix.eliminate_zeros()
     if not np.isfinite(matrix.data).all():
         raise Unsolvable("the matrix is not positive definite: it has a NaN or an infinity")
-    matrix = matrix.astype(float)
     diagonal = matrix.diagonal()
     if diagonal[i := diagonal.argmin()] <= 0:
         raise Unsolvable(f"the matrix is not positive definite: {entry(matrix, i, i)}")

@@ -4,6 +4,7 @@ import gzip
 import io
 import re
 import sys
+import tarfile
 from contextlib import redirect_stderr, redirect_stdout
 
 import numpy as np
@@ -142,6 +143,62 @@ def test_every_way_of_storing_a_matrix_reads_alike(folder):
     assert scaled("duplicates.mtx").tolist() == [[1, 0], [0, 0.5]]
 
 
+CLEAN = "%%MatrixMarket matrix coordinate real symmetric\n% d\n2 2 3\n1 1 40.5\n2 1 -1\n2 2 3\n"
+
+
+def read_text(folder, text):
+    (folder / "text.mtx").write_bytes(text.encode())
+    return sparse_rows.read(folder / "text.mtx").toarray() * 64  # which `read` has scaled it by
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("2 2 3\n1", "2 2 3 \n\n 1"),
+        ("-1\n2 2 3\n", "-1\n2 2 3 "),
+        ("-1\n2 2 3\n", "-1\n2 2 3 % last\n% the end"),
+        ("40.5", "4.05D+01"),
+        ("40.5", "+4.05E+01"),
+        ("real", "integer"),
+        ("2 1 -1", "1\t2\t-1"),
+        ("%%", "\ufeff%%"),
+        ("%%", "\n%%"),
+        ("MatrixMarket matrix coordinate real", "matrixmarket MATRIX Coordinate Real"),
+        ("\n", "\r"),
+        ("\n", "\r\n"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, old, new):
+    assert old in CLEAN
+    assert read_text(tmp_path, CLEAN.replace(old, new)).tolist() == [[40.5, -1], [-1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("2 2 3\n1", "2 2 4\n1 2 -1\n1", r"lists both \(2, 1\) and \(1, 2\)"),
+        ("40.5", "40,5", "'40,5'"),
+        ("40.5", "40.5 0", "'row column value'"),
+        ("2 2 3\n1", "2 2 2\n1", "has 3 entries, and its header calls for 2"),
+        ("2 1 -1", "2 0 -1", r"\(2, 0\) is outside"),
+        ("2 2 3\n1", f"{10**12} {10**12} 3\n1", "cannot fill a diagonal"),
+        (CLEAN, "%%MatrixMarket matrix array real general\n0 0\n", "no rows"),
+        (CLEAN, f"%%MatrixMarket matrix array real general\n{10**9} {10**9}\n1", "truncated"),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, old, new, cause):
+    with pytest.raises(sparse_rows.Unsolvable, match=cause):
+        read_text(tmp_path, CLEAN.replace(old, new))
+
+
+def test_the_matrix_is_found_in_an_archive_from_suitesparse(folder):
+    with tarfile.open(folder / "download.tar.gz", "w:gz") as archive:
+        archive.add(folder / "oblong.mtx", "line/line_b.mtx")
+        archive.add(folder / "symmetric.mtx", "line/line.mtx")
+    archived, plain = (sparse_rows.read(folder / n) for n in ("download.tar.gz", "symmetric.mtx"))
+    assert archived.toarray().tolist() == plain.toarray().tolist()
+
+
 @on_layouts(only=("1x1", "3x1"))
 async def test_small_systems_are_solved_exactly_between_two_checks(comm, queue, folder):
     for name, iterations in {"one.mtx": 1, "diagonal.mtx": 1, "huge.mtx": 3}.items():
@@ -157,8 +214,8 @@ async def test_a_useless_file_ends_every_rank_with_one_line(comm, queue, folder)
     complaints = {
         "missing.mtx": "cannot read .*missing.mtx",
         ".": "cannot read",
-        "prose.mtx": "Not a Matrix Market file",
-        "truncated.mtx": "Truncated",
+        "prose.mtx": "starts with 'not a matrix', and a Matrix Market file",
+        "truncated.mtx": "truncated",
         "cut.mtx.gz": "cannot read",
         "empty.mtx": "no rows",
         "oblong.mtx": "not square: it has 2 rows and 3 columns",
