@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import cache
+from math import ceil
+from pathlib import Path
 from typing import NamedTuple
 
 from .._native import getenv
@@ -86,4 +90,26 @@ def default_threads(where: Placement) -> int:
         # The launcher's mask has the cores of all ranks, even if it bound each to a part of them.
         with suppress(OSError):
             shared = own | os.sched_getaffinity(os.getppid())
-    return max(1, min(len(own) // where.ranks_per_process, len(shared) // where.node_size))
+    cores = min(len(shared), cpu_quota())
+    return max(1, min(len(own) // where.ranks_per_process, cores // where.node_size))
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> int:
+    """How many cores' worth of time the control groups allow, as a container's `--cpus` does.
+
+    More threads than that would use it up early, and all be stopped for the rest of each period.
+    """
+    quotas = [sys.maxsize]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+                mount, group = root / "sys/fs/cgroup" / controllers, Path(path.lstrip("/"))
+                for level in (group, *group.parents):
+                    with suppress(OSError, ValueError):  # no such level here, or "max"
+                        words = " ".join((mount / level / name).read_text() for name in names)
+                        quota, period = map(int, words.split())
+                        quotas += [ceil(quota / period)] if quota > 0 else []
+    return min(quotas)

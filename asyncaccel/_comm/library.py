@@ -19,6 +19,7 @@ from .._backend.placement import is_told_a_rank, launched_size
 from .._errors import CommError
 from .._native import mpi_lock
 from .._task import graph
+from .._task.environment import switch
 
 #: The largest count that an MPI before version 4 takes.
 MAX_COUNT = 2**31 - 1
@@ -158,12 +159,8 @@ def abort(code: int) -> NoReturn:
 
 def is_cuda_aware() -> bool:
     """Whether MPI may be given device pointers. When in doubt, it may not."""
-    setting = os.environ.get("ASYNCACCEL_CUDA_AWARE_MPI", "")
-    if setting not in ("", "0", "1"):
-        raise ValueError(
-            f"ASYNCACCEL_CUDA_AWARE_MPI is {setting!r}; set it to 0 or 1, or unset it to ask MPI"
-        )
-    return setting == "1" if setting else _library_is_cuda_aware()
+    is_on = switch("ASYNCACCEL_CUDA_AWARE_MPI")
+    return _library_is_cuda_aware() if is_on is None else is_on
 
 
 @cache

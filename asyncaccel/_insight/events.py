@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 COMMUNICATION = "communication"
@@ -61,19 +62,39 @@ class Track(NamedTuple):
     events: list[TaskEvent]
 
 
+class _Rows:
+    """Puts each event, in the order of their starts, on the first row that has room."""
+
+    def __init__(self) -> None:
+        self.rows: list[list[TaskEvent]] = []
+        #: Heaps: the numbers of the rows that are free, and the others by their ends.
+        self._free: list[int] = []
+        self._busy: list[tuple[float, int]] = []
+
+    def add(self, event: TaskEvent) -> None:
+        free, busy = self._free, self._busy
+        while busy and busy[0][0] <= event.started:
+            heappush(free, heappop(busy)[1])
+        just_ends = busy and busy[0][0] <= min(event.started + _RESOLUTION_SECONDS, event.ended)
+        if just_ends and not (free and free[0] < busy[0][1]):
+            ended, number = heappop(busy)
+            event = event._replace(started=ended)
+        elif free:
+            number = heappop(free)
+        else:
+            number = len(self.rows)
+            self.rows.append([])
+        self.rows[number].append(event)
+        heappush(busy, (event.ended, number))
+
+
 def tracks(events: Iterable[TaskEvent]) -> list[Track]:
     """For each rank its queues, then its communication, each with more rows if tasks overlap."""
-    rows: defaultdict[tuple[int, str], list[list[TaskEvent]]] = defaultdict(list)
+    rows: defaultdict[tuple[int, str], _Rows] = defaultdict(_Rows)
     for event in sorted(events, key=lambda event: (event.started, event.ended)):
-        own = rows[event.rank, COMMUNICATION if event.place == COMMUNICATION else event.queue]
-        for row in own:
-            if row[-1].ended <= min(event.started + _RESOLUTION_SECONDS, event.ended):
-                row.append(event._replace(started=max(event.started, row[-1].ended)))
-                break
-        else:
-            own.append([event])
+        rows[event.rank, COMMUNICATION if event.place == COMMUNICATION else event.queue].add(event)
     return [
         Track(rank, f"{name} ({number})" if number > 1 else name, row)
         for rank, name in sorted(rows, key=lambda key: (key[0], key[1] == COMMUNICATION))
-        for number, row in enumerate(rows[rank, name], 1)
+        for number, row in enumerate(rows[rank, name].rows, 1)
     ]

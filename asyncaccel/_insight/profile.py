@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import operator
 import os
+import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -150,8 +151,11 @@ def profile(*, max_events: int = MAX_EVENTS) -> Generator[Profile, None, None]:
     Entered inside a rank of `run`, it records that rank alone. The timeline keeps the latest
     `max_events` tasks, so memory is bounded; counts and times cover all of them.
     """
-    if operator.index(max_events) < 0:
-        raise ValueError(f"max_events is {max_events}; give 0 to keep only counts and times")
+    if not 0 <= operator.index(max_events) <= sys.maxsize:
+        raise ValueError(
+            f"max_events is {max_events}; give a count up to sys.maxsize, or 0 to keep only counts "
+            "and times"
+        )
     recorder = Recorder(max_events)
     try:
         yield Profile(recorder)

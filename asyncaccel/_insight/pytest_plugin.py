@@ -34,7 +34,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "asyncaccel_timeout",
         "seconds after which a queue's teardown, or a test's ranks, count as stuck",
-        default="60",
+        type="float",
+        default=60.0,
     )
 
 
@@ -70,7 +71,7 @@ def _is_parametrized(test: pytest.Item, name: str) -> bool:
     return False
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def asyncaccel_backend(request: pytest.FixtureRequest) -> str | None:
     """The kind of `device`. It is apart from that, so that a suite can override `device`."""
     return getattr(request, "param", None)
@@ -83,7 +84,7 @@ def asyncaccel_ranks(request: pytest.FixtureRequest) -> int | None:
     return mark and getattr(request, "param", mark.args[0])  # type: ignore[no-any-return]
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def device(request: pytest.FixtureRequest, asyncaccel_backend: str | None) -> Device:
     """Each available backend in turn."""
     try:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import time
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 
 from .._backend.placement import process_rank
 from .._task import graph, process
+from .._task.environment import switch
 from .._task.failure import log
 from .._task.progress_thread import progress_thread
 from . import trace
@@ -27,7 +27,7 @@ def apply() -> None:
     _keep_ages()
     process.after_fork.append(_keep_ages)
     if path := os.environ.get("ASYNCACCEL_PROFILE"):
-        _profile_until_exit(os.path.abspath(path))
+        _profile_until_exit(os.path.abspath(os.path.expanduser(path)))
     if setting := os.environ.get("ASYNCACCEL_WATCHDOG"):
         _start_watchdog(setting)
     if _wants_nvtx():
@@ -44,18 +44,23 @@ def _profile_until_exit(path: str) -> None:
             f"ASYNCACCEL_PROFILE is {path!r}, which cannot be written; "
             "name a file in a directory that exists"
         )
-    began, recorder = time.time(), Recorder(MAX_EVENTS)
+    shared = trace.SharedTrace(path, process_rank(), _launcher())
+    recorder = Recorder(MAX_EVENTS)
 
     @atexit.register
     def save() -> None:
         recorder.stop()
         try:
-            trace.add_to(path, recorder.events(), began, time.time())
+            shared.add(recorder.events())
         except OSError as error:
             log.error("cannot write the profile that ASYNCACCEL_PROFILE asks for: %s", error)
 
     # A forked child would write its parent's tasks a second time.
     process.after_fork.extend([recorder.detach, partial(atexit.unregister, save)])
+
+
+def _launcher() -> str:
+    return f"{os.uname().nodename}:{os.getppid()}"
 
 
 def _start_watchdog(setting: str) -> None:
@@ -79,7 +84,7 @@ def _print(report: str) -> None:
 
 
 def _wants_nvtx() -> bool:
-    if setting := os.environ.get("ASYNCACCEL_NVTX"):
-        return setting != "0"
+    if (is_on := switch("ASYNCACCEL_NVTX")) is not None:
+        return is_on
     # Nsight's tools set this variable in the programs that they trace.
     return "NVTX_INJECTION64_PATH" in os.environ and find_spec("nvtx") is not None

@@ -5,11 +5,19 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
-from typing import Any
+from mmap import ACCESS_READ, mmap
+from typing import Any, BinaryIO, NamedTuple
+from uuid import uuid4
 
 from .events import TaskEvent, tracks
+
+_LAST_LINE = b'\n], "otherData": '
+#: Timestamps cannot be negative, and others may have begun before the first process to write.
+_LEAD_SECONDS = 100.0
 
 
 def write(path: str | os.PathLike[str], events: list[TaskEvent]) -> None:
@@ -17,34 +25,63 @@ def write(path: str | os.PathLike[str], events: list[TaskEvent]) -> None:
         json.dump({"traceEvents": list(_entries(events))}, file)
 
 
-def add_to(path: str, events: list[TaskEvent], began: float, now: float) -> None:
-    """Write `events` beside those of the processes that have written to `path` since `began`.
+class _Ending(NamedTuple):
+    """The last line of a shared trace."""
 
-    Both times are on the wall clock. The processes of a job cannot meet as they exit, because one
-    may have died; so they take turns at the file, and what an earlier job left is dropped.
+    #: Is new each time that the file is started afresh.
+    job: str
+    #: The wall clock at the timestamp 0.
+    origin: float
+    next_id: int
+    #: Those that have written, each as its launcher and its rank.
+    processes: list[list[Any]]
+
+
+class SharedTrace:
+    """A file to which each process of a job appends its events.
+
+    The processes cannot meet as they exit, because one may have died; so they take turns at the
+    file. Their clocks may differ, so what an earlier job left is known by having been there when
+    this process began, and is dropped.
     """
-    with open(path, "a+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.seek(0)
-        try:
-            present = json.load(file)
-            theirs, written = present["otherData"]["began"], present["otherData"]["written"]
-        except (ValueError, KeyError, TypeError):
-            theirs = written = 0.0
-        entries = present["traceEvents"] if written > began else []
-        origin = min(began, theirs) if entries else began
-        _delay(entries, theirs - origin)
-        entries += _delay(list(_entries(events, first_id=len(entries) + 1)), began - origin)
-        file.truncate(0)
-        json.dump({"traceEvents": entries, "otherData": {"began": origin, "written": now}}, file)
+
+    def __init__(self, path: str, rank: int, launcher: str) -> None:
+        self._path, self._process, self._began = path, [launcher, rank], time.time()
+        self._earlier_job = None
+        with suppress(OSError), open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            if ending := _ending_of(file)[0]:
+                # A short-lived sibling may have come and gone already.
+                siblings = [each[1] for each in ending.processes if each[0] == launcher]
+                self._earlier_job = None if siblings and rank not in siblings else ending.job
+
+    def add(self, events: list[TaskEvent]) -> None:
+        with open(self._path, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            ending, end = _ending_of(file)
+            if ending is None or ending.job == self._earlier_job:
+                ending, end = _Ending(uuid4().hex, self._began - _LEAD_SECONDS, 1, []), 0
+            entries = list(_entries(events, ending.next_id))
+            shift = _microseconds(max(0.0, self._began - ending.origin))
+            for entry in entries:
+                if "ts" in entry:
+                    entry["ts"] = round(entry["ts"] + shift, 3)
+            comma = "," if entries and ending.next_id > 1 else ""
+            opening = comma if end else '{"traceEvents": ['
+            ending = ending._replace(
+                next_id=ending.next_id + len(entries), processes=[*ending.processes, self._process]
+            )
+            file.truncate(end)
+            file.write(f"{opening}{json.dumps(entries)[1:-1]}".encode())
+            file.write(_LAST_LINE + json.dumps(ending._asdict()).encode() + b"}")
 
 
-def _delay(entries: list[dict[str, Any]], seconds: float) -> list[dict[str, Any]]:
-    shift = _microseconds(seconds)
-    for entry in entries:
-        if "ts" in entry:
-            entry["ts"] = round(entry["ts"] + shift, 3)
-    return entries
+def _ending_of(file: BinaryIO) -> tuple[_Ending | None, int]:
+    """Also where it starts. None for a file that is empty, cut short or somebody else's."""
+    with suppress(ValueError, TypeError), mmap(file.fileno(), 0, access=ACCESS_READ) as text:
+        if (start := text.rfind(_LAST_LINE)) > 0:
+            return _Ending(**json.loads(text[start + len(_LAST_LINE) : -1])), start
+    return None, 0
 
 
 def _microseconds(seconds: float) -> float:

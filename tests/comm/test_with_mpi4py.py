@@ -129,7 +129,7 @@ async def test_cuda_support_is_asked_of_the_library_unless_it_is_overridden(comm
         for setting in (0, 1):
             patch.setenv("ASYNCACCEL_CUDA_AWARE_MPI", str(setting))
             assert library.is_cuda_aware() == setting
-        patch.setenv("ASYNCACCEL_CUDA_AWARE_MPI", "yes")
+        patch.setenv("ASYNCACCEL_CUDA_AWARE_MPI", "perhaps")
         with pytest.raises(ValueError, match="0 or 1"):
             library.is_cuda_aware()
 

@@ -1,11 +1,13 @@
 import os
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 from support import add, busy, run_script
 
 import asyncaccel as aa
+from asyncaccel._backend import placement
 
 
 def test_devices_describe_themselves(device):
@@ -46,7 +48,30 @@ def test_ranks_on_a_node_share_its_cores(monkeypatch, ranks, divisor):
     monkeypatch.delenv("ASYNCACCEL_THREADS", raising=False)
     monkeypatch.setenv("MPI_LOCALRANKID", "0")
     monkeypatch.setenv("MPI_LOCALNRANKS", ranks)
-    assert aa.Queue("cpu")._executor.threads == max(1, len(os.sched_getaffinity(0)) // divisor)
+    cores = min(len(os.sched_getaffinity(0)), placement.cpu_quota())
+    assert aa.Queue("cpu")._executor.threads == max(1, cores // divisor)
+
+
+@pytest.mark.parametrize(
+    ("group", "files"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}),
+        ("0::/pod/box", {"pod/cpu.max": "200000 100000", "pod/box/cpu.max": "max 100000"}),
+        (
+            "4:cpu,cpuacct:/docker/box",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "20000", "cpu,cpuacct/cpu.cfs_period_us": "10000"},
+        ),
+    ],
+)
+def test_a_containers_quota_limits_the_threads(tmp_path, monkeypatch, group, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": group, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.delenv("ASYNCACCEL_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)))
+    monkeypatch.setattr(placement, "cpu_quota", partial(placement.cpu_quota, tmp_path))
+    assert placement.default_threads(placement.Placement(0, 1)) == 2
 
 
 @pytest.mark.parametrize(

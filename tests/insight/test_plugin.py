@@ -174,3 +174,17 @@ def test_a_suite_may_choose_its_devices_and_is_told_of_misuse(run):
     )
     result.assert_outcomes(passed=2, errors=2)
     result.stdout.fnmatch_lines_random(["*`comm` fixture needs a marker*", "*takes counts of 1*"])
+
+
+def test_a_wider_fixture_takes_the_device_and_the_timeout_is_a_number(run, pytester):
+    pytester.makepyprojecttoml("[tool.pytest]\nasyncaccel_timeout = 5")
+    source = """
+        @pytest.fixture(scope="module")
+        def weights(device):
+            return device
+
+        def test_it(weights, queue, pytestconfig):
+            assert weights is queue.device
+            assert pytestconfig.getini("asyncaccel_timeout") == 5
+    """
+    run(source, "-c", "pyproject.toml", mode=None).assert_outcomes(passed=BACKENDS)

@@ -4,10 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import time
+from functools import partial
 
 import pytest
 from layouts import mpiexec
 from support import script
+
+import asyncaccel as aa
+from asyncaccel._insight.trace import SharedTrace
 
 
 def run(source, device="cpu", **settings):
@@ -29,6 +34,32 @@ def test_a_whole_program_is_profiled_even_if_it_ends_on_an_exception(device, tmp
     """
     assert "Boom" in run(program, device, profile=tmp_path / "trace.json").stderr
     assert [entry["name"] for entry in slices(tmp_path / "trace.json")] == ["first", "second"]
+
+
+def test_processes_share_a_trace_whatever_their_clocks_say(tmp_path, monkeypatch):
+    def begin(rank, launcher, clock):
+        monkeypatch.setattr(time, "time", lambda: clock)
+        event = aa.TaskEvent(launcher, "", "queue", rank, "cpu", 0, 0, 1, 0, None, 0, ())
+        return partial(SharedTrace(str(path), rank, launcher).add, [event])
+
+    path = tmp_path / "trace.json"
+    begin(0, "earlier job", 5000)()
+    SharedTrace(str(path), 9, "idle").add([])
+    for save in [begin(0, "node", 1000), begin(1, "ahead", 9000), begin(2, "behind", 0)]:
+        save()
+    begin(3, "node", 1001)()  # starts only after the others have ended
+    assert [entry["pid"] for entry in slices(path)] == [0, 1, 2, 3]
+    assert min(entry["ts"] for entry in slices(path)) >= 0
+    assert len({entry["tid"] for entry in slices(path)}) == 4
+
+
+@pytest.mark.parametrize(("word", "is_on"), [("off", False), ("False", False), ("yes", True)])
+def test_a_switch_means_what_it_says(monkeypatch, word, is_on):
+    monkeypatch.setenv("ASYNCACCEL_BLOCKING", word)
+    assert aa.Queue("cpu")._blocking is is_on
+    monkeypatch.setenv("ASYNCACCEL_BLOCKING", "perhaps")
+    with pytest.raises(ValueError, match="'perhaps'; set it to 0 or 1"):
+        aa.Queue("cpu")
 
 
 def test_a_second_run_replaces_the_trace_of_the_first(tmp_path):
