@@ -3,33 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._native import Declared, split_operands
+from .platforms import is_array
+from .search import PLAIN, arrays_reached
 
-_PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
-#: Deeper lists are not searched, which also ends the search of a list that contains itself.
+#: Deeper lists are not searched here, which also ends the search of a list that contains itself.
 _MAX_DEPTH = 8
 
 
-def operands_in(values: Sequence[Any], depth: int = _MAX_DEPTH) -> list[Any]:
+class Reach(NamedTuple):
+    """What a function can get at."""
+
+    reads: list[Any]
+    writes: list[Any]
+    #: Those of both that are not among its arguments, or in their tuples and lists.
+    indirect: list[Any]
+    #: False if there may be any others.
+    is_complete: bool
+
+
+def operands_in(values: Sequence[Any]) -> list[Any]:
     """The arrays and `Declared`s among `values`, in tuples and lists too, in order."""
-    found: list[Any] = []
-    if _PLAIN.issuperset(map(type, values)):  # quick for a long list of numbers
-        return found
+    operands: list[Any] = []
+    _sort(values, operands, [], _MAX_DEPTH)
+    return operands
+
+
+def _sort(values: Sequence[Any], operands: list[Any], others: list[Any], depth: int) -> None:
+    """`others` gets what may lead to more arrays."""
+    if PLAIN.issuperset(map(type, values)):  # quick for a long list of numbers
+        return
     for value in values:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             continue
-        if isinstance(value, tuple | list):
-            found += operands_in(value, depth - 1) if depth else ()
-        elif (
-            hasattr(kind, "__dlpack__")
-            or kind is Declared
-            or (not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"))
-        ):
-            found.append(value)
-    return found
+        if issubclass(kind, tuple | list) and depth:
+            _sort(value, operands, others, depth - 1)
+        elif kind is np.ndarray or kind is Declared or is_array(value):
+            operands.append(value)
+            if kind is np.ndarray and value.dtype.kind == "O":
+                others.append(value)
+        else:
+            others.append(value)
 
 
 def arrays_in(values: Sequence[Any]) -> Iterator[Any]:
@@ -37,18 +56,35 @@ def arrays_in(values: Sequence[Any]) -> Iterator[Any]:
     return map(undeclared, operands_in(values))
 
 
-def accesses_of(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """What a function that is given `values` reads, and what it may write."""
-    operands = operands_in(values)
-    writable = [getattr(getattr(each, "flags", None), "writeable", True) for each in operands]
-    return split_operands(operands, writable)
+def reach_of(function: object, args: Sequence[Any], *, named_only: bool = False) -> Reach:
+    """What `function(*args)` reads, and what it may write. See `arrays_reached`."""
+    operands: list[Any] = []
+    others = [function]
+    _sort(args, operands, others, _MAX_DEPTH)
+    reads, writes = _split(operands)
+    if not (reached := arrays_reached(others, named_only=named_only)):
+        return Reach(reads, writes, [], reached is not None)
+    # What is declared about an argument holds however the function gets at that array.
+    given = {id(undeclared(each)) for each in operands}
+    more_reads, more_writes = _split([each for each in reached if id(each) not in given])
+    return Reach(reads + more_reads, writes + more_writes, more_reads + more_writes, True)
+
+
+def _split(operands: list[Any]) -> tuple[list[Any], list[Any]]:
+    return split_operands(operands, [not _is_read_only(each) for each in operands])
+
+
+def _is_read_only(array: object) -> bool:
+    if isinstance(array, np.ndarray):
+        return not array.flags.writeable
+    return type(array) is memoryview and array.readonly
 
 
 def undeclared(value: Any, depth: int = _MAX_DEPTH + 1) -> Any:
     """`value` with each `Declared` replaced by its array; the same object if it has none."""
     if type(value) is Declared:
         return value.array
-    if not isinstance(value, tuple | list) or not depth or _PLAIN.issuperset(map(type, value)):
+    if not isinstance(value, tuple | list) or not depth or PLAIN.issuperset(map(type, value)):
         return value
     old = list(value)  # another thread may be appending
     new = [undeclared(item, depth - 1) for item in old]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 _MAX_PRIORITY = 2**31 - 1
 _MAX_THREADS = 1024
+_MAX_AXES = 64
 
 
 def checked_int(value: Any, name: str) -> int:
@@ -37,9 +39,14 @@ def clamped_priority(priority: int) -> int:
 def checked_shape(shape: Shape) -> tuple[int, ...]:
     try:
         given: Any = shape if type(shape) is not int and np.iterable(shape) else (shape,)
-        lengths = tuple(map(operator.index, given))
+        lengths = tuple(map(operator.index, islice(given, _MAX_AXES + 1)))
     except TypeError:
         raise TypeError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
+    if len(lengths) > _MAX_AXES:
+        raise ValueError(
+            f"a shape has at most {_MAX_AXES} axes, and this {type(shape).__name__} has more; "
+            "give the length of each axis, or use to_device for values"
+        )
     if lengths and min(lengths) < 0:
         raise ValueError(f"shape {lengths} has a negative length")
     return lengths

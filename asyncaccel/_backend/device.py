@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -16,6 +17,7 @@ from .._kernel.extents import Irregular
 from .._kernel.source import survey
 from .._native import Binder, Captures, LaunchConfig, Template, Work, checked_dtype
 from .._task import Executor, Operation, Task
+from .._task.handle import Handle
 from .checks import Shape, checked_shape
 from .device_graph import DeviceGraph, GraphNode
 
@@ -197,7 +199,7 @@ class Backend(Binder, ABC):
     def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Operation: ...
 
 
-class Device:
+class Device(Handle):
     """A processor with its memory: the CPU, or one GPU. Get one from `asyncaccel.device`."""
 
     def __init__(self, backend: Backend) -> None:
@@ -251,6 +253,10 @@ class Device:
     def mapped(self, shape: Shape, dtype: DTypeLike = float) -> NDArray[Any]:
         """A page-locked host array that kernels can also take as an argument."""
         return self.pinned(shape, dtype)
+
+    def __reduce__(self) -> tuple[Callable[[str], Device], tuple[str]]:
+        """Another process gets its own device of that name."""
+        return sys.modules["asyncaccel"].device, (str(self),)
 
     def __str__(self) -> str:
         return self.kind if self.index is None else f"{self.kind}:{self.index}"

@@ -8,7 +8,7 @@ import threading
 from typing import Any
 
 from .._array import Array, register_platform
-from .._array.platforms import is_on_host
+from .._array.platforms import has_protocol, is_on_host
 from .._errors import DeviceError
 from .._native import getenv
 from .._task import process
@@ -102,8 +102,9 @@ def _adopt_cuda_array(value: Any) -> Array | None:
     if not isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
         if is_on_host(value):
             return None
-        kind = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else None
-        if kind not in _DLPACK_CUDA_DEVICES and not hasattr(value, "__cuda_array_interface__"):
+        is_located = has_protocol(value, "__dlpack_device__")
+        kind = value.__dlpack_device__()[0] if is_located else None
+        if kind not in _DLPACK_CUDA_DEVICES and not has_protocol(value, "__cuda_array_interface__"):
             return None
     cuda_backends()  # says why, if CUDA cannot work
     from .cuda.foreign import device_array

@@ -14,6 +14,7 @@ from .._errors import Error
 from .._kernel import Op
 from .._native import mpi_lock
 from .._task import Operation, Task, graph
+from .._task.handle import Handle
 from .._task.loops import attach_running_loop
 from . import library
 from .collectives.launch_reduce import ReduceAcross
@@ -29,7 +30,7 @@ from .processes import Processes
 from .rank_map import RankMap
 
 
-class Comm(PointToPoint, Collectives):
+class Comm(PointToPoint, Collectives, Handle):
     """One rank's handle on a group of ranks. `asyncaccel.run` gives each rank one.
 
     Every operation returns a Task at once, and takes `queue=`, `detached=`, `after=`, `name=`,

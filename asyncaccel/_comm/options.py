@@ -21,3 +21,9 @@ class Options(TypedDict, total=False):
     name: str | None
     timed: bool
     keep: object
+
+
+def check_ready(value: object, options: Options) -> None:
+    """Objects and lists are read at the call, so `queue=` cannot order that."""
+    if isinstance(queue := options.get("queue"), BaseQueue):
+        queue._check_not_pending(value, "an object or a list is read", "pass the array by itself")

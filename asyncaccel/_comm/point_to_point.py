@@ -22,7 +22,7 @@ from .messages import (
     SendReceive,
     pickled,
 )
-from .options import Options
+from .options import Options, check_ready
 from .ticket import ANY
 
 
@@ -86,6 +86,7 @@ class PointToPoint:
         if dest is None:
             return endpoint.submit(NoNeighbour("send_object", None), options)
         dest, tag = checked_rank(endpoint, dest, "dest"), _tag(endpoint, tag)
+        check_ready(obj, options)
         return endpoint.submit(SendObject(endpoint, pickled(obj), dest, tag), options)
 
     def recv_object(
@@ -182,15 +183,12 @@ def _integer(value: Any, role: str) -> int:
 def _message(array: Any) -> Array:
     if type(array) is np.ndarray and not array.dtype.hasobject:
         return array
-    if is_array(array) or type(array) is Declared:
+    if is_array(array) or isinstance(array, Declared | bytes | np.generic):
         return as_array(array, "the buffer")
-    try:
-        return as_array(np.asarray(memoryview(array)), "the buffer")
-    except TypeError:
-        raise TypeError(
-            f"a message buffer must be an array or have the buffer protocol, not "
-            f"{type(array).__name__}; use send_object and recv_object for other values"
-        ) from None
+    raise TypeError(
+        f"a message buffer must be an array or have the buffer protocol, not "
+        f"{type(array).__name__}; use send_object and recv_object for other values"
+    )
 
 
 def _checked_timeout(timeout: Any) -> float | None:

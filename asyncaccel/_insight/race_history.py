@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._array import region_of
 from .._array.regions import Layout, Region, owner_of
-from .._task import Task, graph
+from .._task import Operation, Task, graph
 
 _serials = itertools.count()
 #: For more tasks than this, one walk over all predecessors is cheaper than a search for each.
@@ -23,19 +23,29 @@ class Use(NamedTuple):
     writes: bool
     dtype: object
     owner: Callable[[], Any]
+    #: A function merely could reach it. Two that share an object need not use all its arrays.
+    is_indirect: bool
 
     def conflicts_with(self, other: Use) -> bool:
+        if self.is_indirect and other.is_indirect:
+            return False
         if not (self.writes or other.writes) or 0 in self.region[1] or 0 in other.region[1]:
             return False
         return Layout(self.region).overlaps(Layout(other.region))
 
 
-def uses_of(reads: Sequence[Any], writes: Sequence[Any]) -> list[Use]:
+def uses_of(operation: Operation) -> list[Use]:
+    reads, writes = operation.accesses()
+    indirect = set(map(id, operation.indirect_arrays()))
     return [
-        Use(region_of(array), is_written, getattr(array, "dtype", None), owner_of(array))
+        Use(region_of(each), is_written, _dtype_of(each), owner_of(each), id(each) in indirect)
         for is_written, arrays in ((True, writes), (False, reads))
-        for array in arrays
+        for each in arrays
     ]
+
+
+def _dtype_of(array: object) -> object:
+    return getattr(array, "dtype", None)
 
 
 class _Chain:

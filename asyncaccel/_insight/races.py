@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from .._array.regions import Footprint
 from .._errors import RaceError
 from .._queue import BaseQueue, base
-from .._queue.ordering import Conflicts, Order, footprint
+from .._queue.ordering import Conflicts, Order, footprint_of
 from .._task import Group, Observer, Task, graph, process
 from .._task.blocks import with_block
 from .._task.callers import calling_task
@@ -47,10 +47,9 @@ class RaceChecker(Observer):
             return
         books, operation = self._books_of(graph.info(task).group), graph.info(task).operation
         order = books.order = books.order or queue._new_order()
-        reads, writes = operation.accesses()
-        touched = footprint(reads, writes)
+        touched = footprint_of(operation)
         earlier = [*order.earlier(operation, touched), *self._nodes_of(after)]
-        node = self._admit(task, earlier, uses_of(reads, writes), touched)
+        node = self._admit(task, earlier, uses_of(operation), touched)
         node.is_detached = detached
         if not detached:
             order.add(node, operation, touched, graph.info(task).is_essential)
@@ -73,8 +72,8 @@ class RaceChecker(Observer):
                 earlier += drained[-1].undrained
             else:
                 earlier += self._nodes_of((joined,))
-        reads, writes = graph.info(task).operation.accesses()
-        node = self._admit(task, earlier, uses_of(reads, writes), footprint(reads, writes))
+        operation = graph.info(task).operation
+        node = self._admit(task, earlier, uses_of(operation), footprint_of(operation))
         for books in drained:
             books.undrained.clear()
             _list_in(books.undrained, node)

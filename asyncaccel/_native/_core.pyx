@@ -5,16 +5,19 @@ It is one module because its parts share the C runtime's state and call each oth
 
 cimport cython
 cimport numpy as cnp
+from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE, PyList_New
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc, PyMem_Realloc
 from cpython.number cimport PyIndex_Check, PyNumber_Index
 from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject, traverseproc, visitproc
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport INT32_MAX, INT64_MAX, int32_t, int64_t, uint8_t, uint64_t, uintptr_t
+from libc.stdint cimport uint16_t, uint32_t
 from libc.stdlib cimport free, getenv as c_getenv, llabs
 from libc.string cimport memcpy, memset
 
@@ -44,6 +47,7 @@ include "task.pxi"
 include "graph.pxi"
 include "progress.pxi"
 include "arrays.pxi"
+include "dlpack.pxi"
 include "template.pxi"
 include "captures.pxi"
 include "binder.pxi"

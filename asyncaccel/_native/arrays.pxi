@@ -73,17 +73,22 @@ cdef class ArrayReader:
 
 
 cdef list readers = []
-#: Makes an array that has a reader, or one of NumPy's, of any library's.
-cdef object adopt_array
+#: The slow paths, from `_array/platforms.py`. `adopt_array` makes an array that has a reader, or
+#: one of NumPy's, of any library's.
+cdef object adopt_array, is_foreign_array, check_gaps, host_values
 
 
 def register_reader(kind, ArrayReader reader not None):
     readers.append((kind, reader))
 
 
-def set_adopter(adopt):
-    global adopt_array
-    adopt_array = adopt
+def set_array_hooks(*hooks):
+    global adopt_array, is_foreign_array, check_gaps, host_values
+    adopt_array, is_foreign_array, check_gaps, host_values = hooks
+
+
+def has_buffer(value):
+    return PyObject_CheckBuffer(value)
 
 
 cdef ArrayReader reader_of(value):
@@ -120,7 +125,7 @@ cpdef ArrayRef array_ref(value, role="the argument"):
             return array_ref((<Declared>value).array, role)
         reader = reader_of(value)
         return array_ref(adopt_array(value, role), role) if reader is None else reader.read(value)
-    cdef cnp.ndarray array = <cnp.ndarray>value
+    cdef cnp.ndarray array = value if cnp.PyArray_CheckExact(value) else adopt_array(value, role)
     cdef ArrayRef ref = ArrayRef.__new__(ArrayRef)
     ref.owner, ref.pointer, ref.dtype = array, <uintptr_t>array.data, array.descr
     if cnp.PyDataType_FLAGS(ref.dtype) & NPY_ITEM_REFCOUNT:
@@ -144,14 +149,29 @@ def region_of(value):
         shape, strides = tuple_of(array.shape, array.ndim), tuple_of(array.strides, array.ndim)
         return <uintptr_t>array.data, shape, strides, cnp.PyArray_ITEMSIZE(array)
     try:
-        return array_ref(value).region
-    except Exception:  # its library will not export it, so it can only conflict with itself
-        return id(value), (), (), 1
+        if isinstance(value, np.void):  # a view of one record
+            return np.frombuffer(value, np.uint8).ctypes.data, (), (), value.itemsize
+        ref = array_ref(value)
+        if type(ref.owner.base) is not bytes:  # which an image, say, makes anew for each export
+            return ref.region
+    except Exception:
+        pass
+    return id(value), (), (), 1  # its library will not show its memory, so it conflicts with itself
 
 
-cpdef check_writable(ArrayRef array):
+cpdef check_writable(ArrayRef array, bint is_fill=False):
+    """For a user's array whose elements are to be overwritten whole."""
     if array.flags & READ_ONLY:
         raise ValueError(f"the destination, of shape {array.shape}, is read-only; pass a copy")
+    if array.dtype.type_num == cnp.NPY_VOID:
+        check_gaps(array.owner)
+    if not (is_fill or array.flags & C_CONTIGUOUS) and 0 in array.strides and size_of(array):
+        for axis, stride in enumerate(array.strides):
+            if not stride and array.shape[axis] > 1:
+                raise ValueError(
+                    f"the destination, of shape {array.shape}, is broadcast along axis {axis}, so "
+                    "its elements share their memory; pass a copy"
+                )
 
 
 @cython.final
@@ -184,15 +204,16 @@ cpdef tuple split_operands(operands, written):
 cpdef cnp.ndarray fill_item(value, dtype):
     """`value` as a 0-d array of its own, converted as NumPy would."""
     cdef cnp.ndarray converted, item
-    if not cnp.PyArray_IsAnyScalar(value) and not cnp.PyArray_Check(value):
-        if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
-            raise TypeError(
-                "the fill value must be a host scalar; use memcpy to copy from an array"
-            )
+    if not cnp.PyArray_IsAnyScalar(value):
+        value = host_values(value, "the fill value")
     try:
         converted = np.array(value, dtype)
     except OverflowError as error:
         raise ValueError(f"cannot fill with {value!r}: {error}") from None
+    except TypeError as error:
+        names = np.dtype(dtype).names or ("",)  # see `_array/dlpack.py`
+        advice = "; install ml_dtypes" if names[0].startswith(("bfloat16", "float8_")) else ""
+        raise TypeError(f"cannot fill {dtype} with {value!r}: {error}{advice}") from None
     if converted.ndim:
         raise ValueError(
             f"the fill value has shape {(<object>converted).shape}; give a scalar, or use memcpy"

@@ -145,7 +145,7 @@ cdef class Packer:
 
     cdef add_array(self, value):
         if reader_of(value) is None and not cnp.PyArray_Check(value):
-            if not hasattr(value, "__dlpack__") and not hasattr(value, "__cuda_array_interface__"):
+            if not is_foreign_array(value):
                 refuse_argument(value)
         cdef ArrayRef array = array_ref(value)
         if self.device is None and array.device is not None:
@@ -473,12 +473,20 @@ cdef class Binder:
         is_foreign = packer.has_foreign_arrays
         return make_work(lowered, packer.arrays, words.at, words.count, out, is_foreign)
 
+    def memcpy(self, dst, src, *, result=None):
+        """Copy as NumPy would, in any direction, into a user's array, and give `result`."""
+        cdef ArrayRef to = array_ref(dst, "dst")
+        check_writable(to)
+        return self.bind_whole_copy(to, array_ref(src, "src"), False, result)
+
     def copy(self, dst, src, *, bint fresh=False, result=None):
-        """Copy as NumPy would, in any direction, and give `result`.
+        """Likewise, into an array that is ours or has been checked.
 
         `fresh` says that no other task can touch the host array.
         """
-        cdef ArrayRef to = array_ref(dst, "dst"), source = array_ref(src, "src")
+        return self.bind_whole_copy(array_ref(dst), array_ref(src, "src"), fresh, result)
+
+    cdef bind_whole_copy(self, ArrayRef to, ArrayRef source, bint fresh, result):
         if to.shape != source.shape:
             raise ValueError(
                 f"cannot copy shape {source.shape} into {to.shape}; slice or reshape one side"
@@ -488,7 +496,6 @@ cdef class Binder:
                 f"cannot copy {source.dtype} into {to.dtype}, as copies do not convert; "
                 "convert in a kernel, or with to_device(host, dtype)"
             )
-        check_writable(to)
         return self.bind_copy(to, source, [], size_of(to), fresh, result)
 
     def copy_rows(self, dst, src, *, dst_rows=None, src_rows=None, op=None):
@@ -543,7 +550,7 @@ cdef class Binder:
     def fill(self, array, value, *, bint is_raw=False):
         """Set every element to `value`, which if `is_raw` is the bytes of one."""
         cdef ArrayRef dst = array_ref(array)
-        check_writable(dst)
+        check_writable(dst, True)
         cdef Py_ssize_t size = dst.dtype.itemsize
         if size > MAX_ITEM_BYTES:
             checked_dtype(dst.dtype)

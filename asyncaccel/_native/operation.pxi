@@ -69,6 +69,22 @@ cdef class Operation:
         """The views that it reads, and those that it may write."""
         return (), ()
 
+    def indirect_arrays(self):
+        """Those of its `accesses` that a function merely could reach, as through a closure."""
+        return ()
+
+    def evident_writes(self):
+        """What it may write, without the attributes that no code of its function names."""
+        return self.accesses()[1]
+
+    def task_arguments(self):
+        """The tasks whose results its function is given."""
+        return ()
+
+    def result_arrays(self):
+        """The existing arrays that its task may give as its result."""
+        return self.accesses()[1] if self.is_copy or self.is_communication else ()
+
     def operands(self):
         """The arrays that the caller gave it, as `as_array` made them."""
         reads, writes = self.accesses()

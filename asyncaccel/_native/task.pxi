@@ -105,6 +105,15 @@ cdef class Group(Report):
             task = task.next
         return tasks
 
+    def unfinished_since(self, int64_t serial):
+        """Those of them that came after `submissions()` was `serial`."""
+        cdef list tasks = []
+        cdef TaskState task = self.last
+        while task is not None and task.serial >= serial:
+            tasks.append(task)
+            task = task.previous
+        return tasks[::-1]
+
     @property
     def oldest(self):
         return self.first

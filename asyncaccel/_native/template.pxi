@@ -280,6 +280,9 @@ cdef class Work(Operation):
                 template.written = written
         return split_operands([<object>self.arrays[k] for k in range(self.array_count)], written)
 
+    def result_arrays(self):
+        return () if self.out is None else (self.out,)
+
     def operands(self):
         cdef int k
         arrays = [<object>self.arrays[k] for k in range(self.array_count)]

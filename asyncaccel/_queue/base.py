@@ -6,20 +6,25 @@ import asyncio
 import inspect
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from traceback import walk_tb
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
+from .._array import reach_of
 from .._backend import Backend, Device
+from .._errors import Error
 from .._native import Submitter
 from .._task import After, Executor, Group, Operation, Task, drain, graph, process
+from .._task.callers import calling_task
 from .._task.environment import is_switched_on
+from .._task.handle import Handle
 from .._task.internal import checkpoint
 from .._task.loops import attach_running_loop, in_trio_task, running_loop
 from .._task.waiting import WouldDeadlock, block_on
 from .deferred import Deferred
 from .ordering import Order
+from .pending_writes import PendingWrites
 
 _numbers = itertools.count(1)
 #: Called whenever a queue is opened.
@@ -39,8 +44,10 @@ class Statistics(NamedTuple):
     failed: int
 
 
-class BaseQueue(Submitter, ABC):
+class BaseQueue(Submitter, Handle, ABC):
     """Its methods have the backend bind a call to an operation, and give that to `_submit`."""
+
+    _pending_writes: PendingWrites | None = None
 
     def __init__(self, executor: Executor, name: str | None, blocking: bool) -> None:
         noun = type(self).__name__.lower()
@@ -102,6 +109,30 @@ class BaseQueue(Submitter, ABC):
             )
         deferred = Deferred(label, bind, *args)
         return deferred, deferred.with_dependencies(after)
+
+    def _is_called_by_own_task(self) -> bool:
+        if (caller := calling_task()) is None:
+            return False
+        return (facts := graph.info(caller)).group is self._group and not facts.is_detached
+
+    def _writers_of(self, arrays: Sequence[object]) -> tuple[Task[Any], ...]:
+        """The earlier tasks of this queue that have yet to write some host arrays."""
+        if not self._group.pending or self._is_called_by_own_task():
+            return ()
+        graph.progress()
+        with graph.lock:
+            self._pending_writes = self._pending_writes or PendingWrites(self._group)
+            return self._pending_writes.writers_of(arrays)
+
+    def _check_not_pending(self, value: object, reading: str, cure: str) -> None:
+        """For a value that is read in the call, and so ahead of the queue's order."""
+        if self._group.pending:
+            reads, writes, _, _ = reach_of(None, (value,))
+            if (reads or writes) and (writers := self._writers_of(reads + writes)):
+                raise Error(
+                    f"{reading} at the call, and {graph.describe(writers[0])} has yet to end and "
+                    f"may write an array in that; await it first, or {cure}"
+                )
 
     def _finish_if_possible(self, task: Task[Any]) -> None:
         """What a blocking queue does after each submission."""

@@ -95,11 +95,11 @@ cdef class Conflicts:
 
     cpdef add(self, item, dict footprint):
         cdef Record record
-        cdef list uses = []
+        cdef list uses = self.uses.setdefault(item, [])
+        cdef Py_ssize_t known = len(uses)
         self.time += 1
-        self.uses[item] = uses
         for region, writes in footprint.items():
-            record = self.asked_records[len(uses)] if footprint is self.asked else None
+            record = self.asked_records[len(uses) - known] if footprint is self.asked else None
             if record is None or record.is_dropped:
                 record = self.record_of(region)
             uses.append(record)

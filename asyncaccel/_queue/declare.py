@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._array import Array, Declared, as_array, operands_in
+from .._array import Array, Declared, as_array, host_values, operands_in
 from .._array.layout import row_runs
 from .._kernel import Indices
 from .._kernel.frozen import rebuild_tuple
@@ -54,7 +54,7 @@ def _views(array: Array, part: Any) -> list[Array]:
 
 
 def _rows(part: Any, array: Array) -> Any:
-    rows = np.asarray(part)
+    rows = np.asarray(host_values(part, "part="))
     if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise TypeError(
             f"part= takes row numbers as one axis of integers, not shape {rows.shape} of "

@@ -26,6 +26,8 @@ class Deferred(Operation):
     def operands(self) -> Sequence[Any]:
         return self._operands
 
+    evident_writes = operands
+
     @property
     def label(self) -> str:
         return self._label

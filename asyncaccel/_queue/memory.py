@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from .._array import Array, array_ref, is_array
+from .._array import Array, array_ref, host_values
 from .._backend.checks import Shape, checked_shape
 from .._backend.device import PITCH_BYTES
 from .._native import checked_dtype, fill_item
 from .._task import After, Operation, Task, graph, step
-from .._task.callers import calling_task
+from .._task.internal import checkpoint
 from .base import BaseQueue
+from .pending_writes import LateSnapshot
 
 
 class MemoryMethods(BaseQueue):
@@ -38,6 +39,7 @@ class MemoryMethods(BaseQueue):
 
     def full(self, shape: Shape, value: Any, dtype: DTypeLike | None = None) -> Array:
         """A new array filled with `value`, by default of that value's dtype."""
+        self._check_fill_value(value)
         return self._full(shape, fill_item(value, dtype))
 
     def empty_like(self, array: Array, dtype: DTypeLike | None = None) -> Array:
@@ -54,6 +56,10 @@ class MemoryMethods(BaseQueue):
         self._check_can_allocate()
         return self._initialised(*self._backend.full(self._executor, checked_shape(shape), item))
 
+    def _check_fill_value(self, value: object) -> None:
+        if not isinstance(value, int | float | complex | np.number):
+            self._check_not_pending(value, "a fill reads its value", "fill in a kernel")
+
     def _check_can_allocate(self) -> None:
         self._check_usable()
         if self._recording is not None:
@@ -64,8 +70,7 @@ class MemoryMethods(BaseQueue):
     def _initialised(self, array: Array, filling: Operation | None) -> Array:
         if filling is None:
             return array
-        caller = calling_task()
-        if caller and (facts := graph.info(caller)).group is self._group and not facts.is_detached:
+        if self._is_called_by_own_task():
             # In the queue's order the fill would come after the caller, and wipe what that writes.
             step(filling, self._executor).wait()
         else:
@@ -75,6 +80,7 @@ class MemoryMethods(BaseQueue):
     def to_device(self, host: ArrayLike, dtype: DTypeLike | None = None) -> Array:
         """A new array with the values that `host` has now. Always a copy, in C order.
 
+        If earlier work of this queue is still to write `host`, they are those that it leaves.
         For an upload in queue order and without the extra copy, use `empty` and `memcpy`.
         """
         self._check_can_allocate()
@@ -83,16 +89,31 @@ class MemoryMethods(BaseQueue):
                 "to_device reads its array at the call, and a Task has none yet; await it first, "
                 "or allocate the array and use queue.memcpy(array, task)"
             )
-        if not isinstance(host, np.ndarray) and is_array(host):
-            if (source := array_ref(host)).device is not None:
-                raise TypeError(
-                    "to_device takes host data, and this array is on a GPU; "
-                    "copy it with queue.memcpy(queue.empty_like(array), array)"
-                )
-            host = source.owner
-        snapshot = np.array(host, dtype, order="C")
+        values = host_values(host, "the argument of to_device")
+        if not isinstance(values, np.ndarray):
+            self._check_not_pending(values, "to_device reads a list", "upload each array by itself")
+            snapshot = np.array(values, dtype, order="C")
+        else:
+            dtype = _in_native_order(values.dtype) if dtype is None else dtype
+            if writers := self._writers_of((values,)):
+                snapshot = self._snapshot_after(writers, values, dtype)
+            else:
+                snapshot = np.array(values, dtype, order="C")
         checked_dtype(snapshot.dtype)
         return self._initialised(*self._backend.upload(self._executor, snapshot))
+
+    def _snapshot_after(
+        self, writers: tuple[Task[Any], ...], source: NDArray[Any], dtype: DTypeLike
+    ) -> NDArray[Any]:
+        converted = np.array(np.empty(0, source.dtype), dtype)  # raises if it is impossible
+        snapshot = np.empty(source.shape, checked_dtype(converted.dtype))
+        taking = LateSnapshot(source, snapshot)
+        # It is taken as soon as the writers end. The queue's own task holds later work until then,
+        # and reports a failure.
+        with graph.lock:
+            taken = checkpoint(writers, taking.take)
+        self._submit(taking, taken, essential=True)
+        return snapshot
 
     def to_host(
         self,
@@ -120,11 +141,11 @@ class MemoryMethods(BaseQueue):
         source = array_ref(array)
         if out is None:
             target = np.empty(source.shape, source.dtype)
-        elif (given := array_ref(out, "out")).device is None:
-            target = given.owner
-        else:
+            return self._backend.copy(target, source.owner, fresh=True, result=target)
+        if (given := array_ref(out, "out")).device is not None:
             raise TypeError("to_host needs a host array as `out`; use memcpy between device arrays")
-        return self._backend.copy(target, source.owner, fresh=out is None, result=target)
+        result = out if isinstance(out, np.ndarray) else given.owner
+        return self._backend.memcpy(given.owner, source.owner, result=result)
 
     def memcpy(
         self,
@@ -142,9 +163,9 @@ class MemoryMethods(BaseQueue):
         `src` is read when the task runs. Views may have any strides, and may overlap.
         """
         if isinstance(dst, Task) or isinstance(src, Task):
-            copy, after = self._deferred("memcpy", after, self._backend.copy, dst, src)
+            copy, after = self._deferred("memcpy", after, self._backend.memcpy, dst, src)
         else:
-            copy = self._backend.copy(dst, src)
+            copy = self._backend.memcpy(dst, src)
         return self._submit(copy, after, name, timed, keep, priority)
 
     def fill(
@@ -159,6 +180,7 @@ class MemoryMethods(BaseQueue):
         priority: int = 0,
     ) -> Task[None]:
         """Set every element to the scalar `value`, converted as NumPy would."""
+        self._check_fill_value(value)
         if isinstance(array, Task):
             now = value.copy() if isinstance(value, np.ndarray | np.void) else value
             fill, after = self._deferred("fill", after, self._backend.fill, array, now)
@@ -190,3 +212,8 @@ class MemoryMethods(BaseQueue):
         target = array_ref(array)
         item = bytes([byte]) * target.dtype.itemsize
         return self._backend.fill(target.owner, item, is_raw=True)
+
+
+def _in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """No kernel takes the other byte order, and no GPU holds it."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

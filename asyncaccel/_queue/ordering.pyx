@@ -6,11 +6,14 @@ A footprint is a dict of the regions that some work touches, and whether it may 
 
 cimport cython
 
+from functools import partial
 from types import GenericAlias
 
+from .._array import reach_of
 from .._array.region_index import RegionIndex
 from .._array.regions import Layout, owner_of
-from .._native import Group, assign, info, new_task, region_of, submit
+from .._native import Group, assign, follow, info, new_task, region_of, submit
+from .._task.internal import checkpoint
 
 include "conflicts.pxi"
 
@@ -73,7 +76,7 @@ cdef class ByConflict(Order):
 
     cpdef tuple earlier(self, operation, dict footprint):
         cdef dict found
-        if operation.follows_all:
+        if operation.follows_all or (self.infer and operation.has_unknown_accesses):
             found = dict.fromkeys(reversed(self.unmarked))
         else:
             found = self.conflicts.earlier(footprint)
@@ -87,7 +90,7 @@ cdef class ByConflict(Order):
 
     cpdef add(self, item, operation, dict footprint, bint essential):
         cdef bint may_touch_anything = self.infer and operation.has_unknown_accesses
-        if operation.follows_all:
+        if may_touch_anything or operation.follows_all:
             self.unmarked.clear()
         if may_touch_anything or operation.precedes_all:
             self.fence = item
@@ -106,4 +109,5 @@ cdef class ByConflict(Order):
             self.fence = None
 
 
+include "results.pxi"
 include "schedule.pxi"

@@ -11,6 +11,7 @@ cdef class Schedule:
     cdef object pool, marker, joins
     cdef bint has_several_executors
     cdef ByConflict order
+    cdef Results results
     #: Settled tasks that still stop later work, by the failure that has not been seen.
     cdef dict stopped
     #: For tasks that are in the order but keep their arrays no more: the regions, and the owners of
@@ -20,6 +21,7 @@ cdef class Schedule:
     def __init__(self, pool, marker, bint infer):
         self.pool, self.marker, self.stopped, self.owners = pool, marker, {}, {}
         self.order, self.has_several_executors = ByConflict(infer, self.join), pool.has_several
+        self.results = Results(self.order.conflicts)
 
     def place(self, task, tuple after):
         """Give a new task its executor and its place in the order, and give what it follows."""
@@ -28,6 +30,8 @@ cdef class Schedule:
         cdef bint is_essential = facts.is_essential
         cdef bint matters = self.order.infer or is_essential or self.order.conflicts.uses
         cdef dict footprint = footprint_of(operation) if matters else {}
+        if self.order.infer and operation.task_arguments():
+            self.results.note(task, operation, footprint)
         if self.owners:
             self.forget_freed_memory(footprint)
         cdef tuple earlier = self.order.earlier(operation, footprint)
@@ -66,7 +70,7 @@ cdef class Schedule:
 
     def close(self):
         self.pool.close()
-        self.order, self.joins = ByConflict(), None
+        self.order, self.joins, self.results = ByConflict(), None, None
         self.stopped.clear()
         self.owners.clear()
 

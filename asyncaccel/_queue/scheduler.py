@@ -22,9 +22,10 @@ class Scheduler(MemoryMethods, WorkMethods, ReplayMethods):
     """Runs tasks on one device in any order that gives the results of their submission order.
 
     It is used like a `Queue`. A task follows the earlier tasks that it conflicts with: those whose
-    array arguments share an element with its own, if one of the two may write there. The others
-    run concurrently, and a failure stops only the tasks that follow the failed one. Each call
-    that submits work also takes `priority=`; of the tasks that are ready, a lower one runs first.
+    arrays share an element with its own, if one of the two may write there. A function's arrays are
+    all that it can reach, through closures, attributes and globals too. The other tasks run
+    concurrently, and a failure stops only the tasks that follow the failed one. Each call that
+    submits work also takes `priority=`; of the tasks that are ready, a lower one runs first.
 
     Args:
         device: As for `asyncaccel.device`.

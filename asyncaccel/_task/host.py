@@ -13,7 +13,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from .._array import accesses_of, undeclared
+from .._array import Reach, reach_of, undeclared
 from .._errors import ClosedError, DependencyError, Error, TaskCancelled
 from .._native import Operation, Withdrawal
 from . import callers, graph
@@ -30,6 +30,8 @@ _LOOP_CANCELLED = "its event loop cancelled the coroutine"
 class HostCall(Operation):
     """Calls a function on a host thread. A Task among the arguments stands for its result."""
 
+    _reach: Reach | None = None
+
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...] = ()) -> None:
         self.function = function
         self.args = args
@@ -43,7 +45,29 @@ class HostCall(Operation):
         return str(getattr(function, "__name__", type(function).__name__))
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        return accesses_of(self.args)
+        return self._search()[:2]
+
+    def indirect_arrays(self) -> Sequence[Any]:
+        return self._search().indirect
+
+    @property
+    def has_unknown_accesses(self) -> bool:  # type: ignore[override]
+        return not self._search().is_complete
+
+    def _search(self) -> Reach:
+        """Once, so that all who order the task agree; and not at all on a plain queue."""
+        if self._reach is None:
+            is_ours = self.is_copy  # and then `accesses` is overridden
+            self._reach = reach_of(None, ()) if is_ours else reach_of(self.function, self.args)
+        return self._reach
+
+    def evident_writes(self) -> Sequence[Any]:
+        if self.is_copy:
+            return self.accesses()[1]
+        return reach_of(self.function, self.args, named_only=True).writes
+
+    def task_arguments(self) -> Sequence[Task[Any]]:
+        return [arg for arg in self.args if isinstance(arg, Task)]
 
     def operands(self) -> Sequence[Any]:
         return ()  # the function gets its arguments as they are

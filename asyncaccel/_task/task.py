@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, cast
 from .. import _native
 from .._errors import Error, TaskCancelled
 from . import callers, graph
+from .handle import Handle
 from .loops import attach_running_loop, call_on_loop, running_loop, until_resolved
 from .protocols import current_rank
 from .waiting import block_on
@@ -24,7 +25,7 @@ Future: TypeAlias = "asyncio.Future[Any] | concurrent.futures.Future[Any]"
 After: TypeAlias = "Task[Any] | Future | Iterable[Task[Any] | Future | None] | None"
 
 
-class Task(_native.TaskState, Generic[T_co]):
+class Task(_native.TaskState, Handle, Generic[T_co]):
     """Work that has been submitted. It runs whether or not it is awaited.
 
     Any number of coroutines and threads may wait for it, on any loop. Cancelling an await stops

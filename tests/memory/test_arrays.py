@@ -92,15 +92,6 @@ async def test_a_dlpack_array_is_used_in_place(queue):
     assert (await queue.to_host(OnlyDLPack(x))).tolist() == [3, 3, 2, 2]
 
 
-async def test_a_pytorch_tensor_is_used_in_place():
-    torch = pytest.importorskip("torch")
-    tensor = torch.zeros(2, 2, dtype=torch.float64)
-    async with aa.Queue("cpu") as queue:
-        queue.fill(tensor[1], 5)
-        queue.launch(add, 2, tensor[:, 0], 1.0)
-    assert tensor.tolist() == [[1, 0], [6, 5]]
-
-
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [

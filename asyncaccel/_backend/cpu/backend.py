@@ -104,7 +104,9 @@ class CpuBackend(Backend):
         self, executor: Executor, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Array:
         memory = np.empty(prod(shape) * dtype.itemsize + PITCH_BYTES, np.uint8)
-        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % PITCH_BYTES)
+        # Through a memoryview, or its records would pass for a view of some fields of `memory`.
+        start = -memory.ctypes.data % PITCH_BYTES
+        return np.frombuffer(memory.data, dtype, prod(shape), start).reshape(shape)
 
     def full(
         self, executor: Executor, shape: tuple[int, ...], item: NDArray[Any]

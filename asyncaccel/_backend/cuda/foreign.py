@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
+from math import prod
 from typing import Any
 
 import cupy
 import numpy as np
 
 from ... import _native
-from ..._array import Array, array_ref
+from ..._array import Array, array_ref, dlpack
+from ..._array.platforms import has_protocol
 from ..._native import StreamState
 from ..placement import placement
 from . import driver
 from .gpu import Gpu, gpus
 
 _PER_THREAD_STREAM = 2
-
-_VERSIONED = b"dltensor_versioned"
-#: Where a `DLManagedTensorVersioned` has its flags. Writes to a copy would be lost.
-_FLAGS_AT, _READ_ONLY_OR_COPIED = 24, 1 | 2
-_CAPSULE_AND_NAME = ctypes.py_object, ctypes.c_char_p
-_is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, *_CAPSULE_AND_NAME)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
-_open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, *_CAPSULE_AND_NAME)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class _ForeignMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -45,22 +35,6 @@ class _WithoutStream:
         self.__cuda_array_interface__ = {**interface, "stream": None}
 
 
-class _Export:
-    """Notes the flags of a DLPack export, which CuPy ignores."""
-
-    is_read_only = False
-
-    def __init__(self, owner: Any) -> None:
-        self._owner, self.__dlpack_device__ = owner, owner.__dlpack_device__
-
-    def __dlpack__(self, **options: object) -> object:
-        capsule = self._owner.__dlpack__(**options)
-        if _is_capsule(capsule, _VERSIONED):
-            flags = ctypes.c_uint64.from_address(_open_capsule(capsule, _VERSIONED) + _FLAGS_AT)
-            self.is_read_only = bool(flags.value & _READ_ONLY_OR_COPIED)
-        return capsule
-
-
 class Borrowed:
     """A stream that is only known by its handle."""
 
@@ -75,28 +49,32 @@ def device_array(value: Any) -> Array:
     """A CuPy array over the memory of `value`."""
     if isinstance(value, cupy.ndarray):
         return value
-    take = _from_dlpack if hasattr(value, "__dlpack__") else _from_interface
+    take = _from_dlpack if has_protocol(value, "__dlpack__") else _from_interface
     try:
-        array, is_read_only, stream = take(value)
+        export, index, stream = take(value)
     except BufferError:  # DLPack has no records, and counts strides in whole elements
-        if not hasattr(value, "__cuda_array_interface__"):
+        if take is _from_interface or not has_protocol(value, "__cuda_array_interface__"):
             raise
-        array, is_read_only, stream = _from_interface(value)
-    memory = _ForeignMemory(array.data.ptr, array.nbytes, array, array.data.device_id)
-    memory.is_read_only, memory.stream_of_writer = is_read_only, stream
-    return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0), array.strides)
+        export, index, stream = _from_interface(value)
+    size = prod(export.shape) * export.dtype.itemsize
+    memory = _ForeignMemory(export.pointer, size, export.owner, index)
+    memory.is_read_only, memory.stream_of_writer = export.is_read_only, stream
+    start = cupy.cuda.MemoryPointer(memory, 0)
+    return cupy.ndarray(export.shape, export.dtype, start, export.strides)
 
 
-def _from_dlpack(value: Any) -> tuple[Array, bool, tuple[int, int] | None]:
+def _from_dlpack(value: Any) -> tuple[dlpack.Export, int, tuple[int, int] | None]:
     gpu = gpus[value.__dlpack_device__()[1]]
-    # The producer makes the current stream wait for its own.
+    # The producer makes our stream wait for its own.
     with gpu.current(gpu.import_stream):
-        array = cupy.from_dlpack(export := _Export(value))
-    return array, export.is_read_only, (gpu.index, gpu.import_stream.ptr)
+        export = dlpack.export(value, stream=gpu.import_stream.ptr)
+    return export, gpu.index, (gpu.index, gpu.import_stream.ptr)
 
 
-def _from_interface(value: Any) -> tuple[Array, bool, tuple[int, int] | None]:
+def _from_interface(value: Any) -> tuple[dlpack.Export, int, tuple[int, int] | None]:
     interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise BufferError("its mask would be lost; pass the values and the mask as two arrays")
     pointer, is_read_only = interface["data"]
     if pointer:
         attributes = cupy.cuda.runtime.pointerGetAttributes(pointer)
@@ -109,10 +87,11 @@ def _from_interface(value: Any) -> tuple[Array, bool, tuple[int, int] | None]:
     gpu = gpus[attributes.device if pointer else placement().node_rank % len(gpus)]
     with gpu.current():
         array = cupy.asarray(_WithoutStream(value, interface))
+    export = dlpack.Export(array, pointer, array.shape, array.strides, array.dtype, is_read_only)
     if (stream := interface.get("stream")) is None:
-        return array, is_read_only, None
+        return export, gpu.index, None
     # CuPy, for one, names the current GPU's stream wherever the array is.
-    return array, is_read_only, ((gpu_of_stream(stream) or gpu).index, stream)
+    return export, gpu.index, ((gpu_of_stream(stream) or gpu).index, stream)
 
 
 def is_unpooled(array: object) -> bool:

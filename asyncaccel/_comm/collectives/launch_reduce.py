@@ -52,6 +52,12 @@ class ReduceAcross(Collective):
         reads, writes = self._local.accesses()
         return reads, writes if self._out is None else (*writes, self._target)
 
+    def evident_writes(self) -> Sequence[Any]:
+        return (*self._local.evident_writes(), *self.result_arrays())
+
+    def result_arrays(self) -> Sequence[Any]:
+        return () if self._out is None else (self._target,)
+
     def bytes_moved(self, task: Task[Any]) -> int:
         return 0  # its arrays are the kernel's, and stay here
 
@@ -188,5 +194,7 @@ def _checked_target(backend: Backend, op: Op | tuple[Op, ...], out: Any) -> Arra
         raise TypeError(
             f"out= is on {gpu.device} and the queue on {backend.device}; allocate it on the queue"
         )
+    if gpu is None:
+        backend.for_kernel(array_ref(target), None)  # as on one rank, where the kernel writes it
     check_reduction_out(array_ref(target), op)
     return target

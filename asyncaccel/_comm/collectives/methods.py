@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import array as array_module
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, Unpack
 
 import numpy as np
 
-from ..._array import Array, Declared, as_array, is_array
+from ..._array import Array, Declared, as_array, host_values, is_array
+from ..._array.meaning import check_gaps
 from ..._backend.checks import writable
 from ..._kernel import EXACT_SUM, MAX, MIN, SUM, Op
 from ..._task import Task
 from ..endpoint import Endpoint
 from ..messages import pickled
-from ..options import Options
+from ..options import Options, check_ready
 from ..point_to_point import checked_rank
 from .base import ArrayCollective, Barrier, check_out
 from .min_max_sum import FindMinMaxSum, MinMaxSum
@@ -46,12 +47,13 @@ class Collectives:
         """
         root = self._root(root)
         is_root = root == self._endpoint.rank
-        array, scalar = (None, None) if x is None and not is_root else _operand(x)
+        array, scalar = (None, None) if x is None and not is_root else _operand(x, options)
         if out is not None:
             out = _out(out)
             if is_root:
                 check_out(out, array.shape, array.dtype)  # type: ignore[union-attr]
         elif scalar is None and array is not None:
+            check_gaps(array)  # on the root too, so that all ranks refuse alike
             out = array if is_root else writable(array)
         return self._submit(Broadcast(self._endpoint, "bcast", array, scalar, out, root), options)
 
@@ -61,7 +63,7 @@ class Collectives:
         """Combine all ranks' `x` element by element, and give every rank the result."""
         endpoint, scalar = self._endpoint, None
         if type(x) is not np.ndarray:
-            x, scalar = _operand(x)
+            x, scalar = _operand(x, options)
         reduction = endpoint.plans.bind(_allreduce, endpoint, (x, out), (op, scalar), options, out)
         return endpoint.submit(reduction, options)
 
@@ -76,14 +78,15 @@ class Collectives:
     ) -> Task[Any]:
         """As `allreduce`, for `root` alone. The others get `None`, and their `out` is ignored."""
         root = self._root(root)
-        arguments = _reduction_arguments(x, op, out if root == self._endpoint.rank else None)
+        own_out = out if root == self._endpoint.rank else None
+        arguments = _reduction_arguments(x, op, own_out, options)
         return self._submit(Reduce(self._endpoint, "reduce", *arguments, op, root), options)
 
     def scan(
         self, x: Any, op: Op = SUM, *, out: Array | None = None, **options: Unpack[Options]
     ) -> Task[Any]:
         """Give each rank the combination of the `x` of ranks 0 to itself, inclusive."""
-        arguments = _reduction_arguments(x, op, out)
+        arguments = _reduction_arguments(x, op, out, options)
         return self._submit(Scan(self._endpoint, "scan", *arguments, op), options)
 
     def min_max_sum(self, x: Any, **options: Unpack[Options]) -> Task[MinMaxSum]:
@@ -91,7 +94,7 @@ class Collectives:
 
         All are element-wise for an array. A tie goes to the lowest rank.
         """
-        arguments = _reduction_arguments(x, MIN, None)
+        arguments = _reduction_arguments(x, MIN, None, options)
         return self._submit(FindMinMaxSum(self._endpoint, "min_max_sum", *arguments), options)
 
     def gather(
@@ -123,7 +126,7 @@ class Collectives:
     ) -> Task[Any]:
         """Give each rank its even share of the rows of the root's `x`. The others pass `None`."""
         endpoint, root = self._endpoint, self._root(root)
-        rows, out = _rows(x) if root == endpoint.rank else None, _out(out)
+        rows, out = _rows(x, options) if root == endpoint.rank else None, _out(out)
         if rows is not None:
             share = self._even_share(rows, "scatter")
             if out is not None:
@@ -141,7 +144,7 @@ class Collectives:
     ) -> Task[Any]:
         """As `scatter`, with `counts[rank]` rows for each. The others pass `None` for both."""
         endpoint, root = self._endpoint, self._root(root)
-        rows = _rows(x) if root == endpoint.rank else None
+        rows = _rows(x, options) if root == endpoint.rank else None
         shares = None if rows is None else self._counts(counts, rows)
         return self._submit(Scatter(endpoint, "scatterv", rows, _out(out), root, shares), options)
 
@@ -149,7 +152,7 @@ class Collectives:
         self, x: Any, *, out: Array | None = None, **options: Unpack[Options]
     ) -> Task[Any]:
         """Send each rank its even share of the rows of `x`, and give what comes, in rank order."""
-        rows, out = _rows(x), _out(out)
+        rows, out = _rows(x, options), _out(out)
         self._even_share(rows, "alltoall")
         if out is not None:
             check_out(out, rows.shape, rows.dtype)
@@ -164,24 +167,26 @@ class Collectives:
         **options: Unpack[Options],
     ) -> Task[Any]:
         """As `alltoall`, sending `counts[rank]` rows to each rank."""
-        rows = _rows(x)
+        rows = _rows(x, options)
         shares = self._counts(counts, rows)
         return self._submit(UnevenAllToAll(self._endpoint, rows, _out(out), shares), options)
 
     def bcast_object(self, obj: Any = None, root: int = 0, **options: Unpack[Options]) -> Task[Any]:
         """Give every rank a copy of the `obj` of `root`, which is pickled now."""
         endpoint, root = self._endpoint, self._root(root)
-        pickles = [pickled(obj)] if root == endpoint.rank else []
+        pickles = [_pickled(obj, options)] if root == endpoint.rank else []
         return endpoint.submit(BroadcastObject(endpoint, "bcast_object", pickles, root), options)
 
     def gather_object(self, obj: Any, root: int = 0, **options: Unpack[Options]) -> Task[Any]:
         """Give `root` the list of all ranks' `obj`, pickled now. The others get `None`."""
-        gather = GatherObjects(self._endpoint, "gather_object", [pickled(obj)], self._root(root))
+        gather = GatherObjects(
+            self._endpoint, "gather_object", [_pickled(obj, options)], self._root(root)
+        )
         return self._endpoint.submit(gather, options)
 
     def allgather_object(self, obj: Any, **options: Unpack[Options]) -> Task[list[Any]]:
         """As `gather_object`, for every rank."""
-        gather = GatherObjects(self._endpoint, "allgather_object", [pickled(obj)], None)
+        gather = GatherObjects(self._endpoint, "allgather_object", [_pickled(obj, options)], None)
         return self._endpoint.submit(gather, options)
 
     def scatter_object(
@@ -191,7 +196,7 @@ class Collectives:
         endpoint, root = self._endpoint, self._root(root)
         pickles = []
         if root == endpoint.rank:
-            pickles = [] if objects is None else list(map(pickled, objects))
+            pickles = [] if objects is None else [_pickled(obj, options) for obj in objects]
             if len(pickles) != endpoint.size:
                 raise ValueError(
                     f"the root has {len(pickles)} objects to scatter; "
@@ -216,7 +221,7 @@ class Collectives:
         options: Options,
     ) -> Task[Any]:
         endpoint = self._endpoint
-        array, scalar = _operand(x)
+        array, scalar = _operand(x, options)
         out = _out(out) if root in (None, endpoint.rank) else None
         if out is not None:
             rows = endpoint.size * (len(array) if array.ndim else 1)
@@ -234,11 +239,11 @@ class Collectives:
         return share
 
     def _counts(self, counts: Any, rows: Array) -> Sequence[int]:
+        size = self._endpoint.size
         try:
-            shares = [operator.index(count) for count in counts]
+            shares = [operator.index(count) for count in islice(counts, size + 1)]
         except TypeError:
             raise TypeError(f"counts must be ints, on the host, not {counts!r}") from None
-        size = self._endpoint.size
         if len(shares) != size or min(shares) < 0 or sum(shares) != len(rows):
             raise ValueError(
                 f"counts={shares} does not split {len(rows)} rows over {size} ranks; "
@@ -248,11 +253,16 @@ class Collectives:
 
 
 def _allreduce(endpoint: Endpoint, x: Any, out: Any, op: Op, scalar: type | None) -> AllReduce:
-    x, _, out = _reduction_arguments(x, op, out)
+    x, _, out = _reduction_arguments(x, op, out, {})
     return AllReduce(endpoint, "allreduce", x, scalar, out, op)
 
 
-def _operand(x: Any) -> tuple[Array, type | None]:
+def _pickled(obj: object, options: Options) -> Array:
+    check_ready(obj, options)
+    return pickled(obj)
+
+
+def _operand(x: Any, options: Options) -> tuple[Array, type | None]:
     """`x` as an array, and the kind of scalar that it was. Scalars and lists are read now."""
     if type(x) is np.ndarray and not x.dtype.hasobject:
         return x, None
@@ -265,10 +275,9 @@ def _operand(x: Any) -> tuple[Array, type | None]:
         return as_array(np.array(x), "x"), np.generic
     if is_array(x) or type(x) is Declared:
         return as_array(x, "x"), None
-    if isinstance(x, bytearray | memoryview | array_module.array):
-        return as_array(np.asarray(memoryview(x)), "x"), None
     if isinstance(x, list | tuple | range | int | float):
-        array = np.array(x)
+        check_ready(x, options)
+        array = np.array(host_values(x, "x"))
         if array.dtype.kind in "biufc":
             return array, None if array.ndim else object
     raise TypeError(
@@ -277,8 +286,8 @@ def _operand(x: Any) -> tuple[Array, type | None]:
     )
 
 
-def _rows(x: Any) -> Array:
-    array, _ = _operand(x)
+def _rows(x: Any, options: Options) -> Array:
+    array, _ = _operand(x, options)
     if not array.ndim:
         raise ValueError("a scalar has no rows to share out; pass an array with one axis or more")
     return array
@@ -288,8 +297,10 @@ def _out(out: Any) -> Array | None:
     return None if out is None else writable(as_array(out, "out="))
 
 
-def _reduction_arguments(x: Any, op: Op, out: Any) -> tuple[Array, type | None, Array | None]:
-    array, scalar = _operand(x)
+def _reduction_arguments(
+    x: Any, op: Op, out: Any, options: Options
+) -> tuple[Array, type | None, Array | None]:
+    array, scalar = _operand(x, options)
     dtype = array.dtype
     if not isinstance(op, Op):
         raise TypeError(

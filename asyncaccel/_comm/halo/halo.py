@@ -18,6 +18,7 @@ from ..._kernel.ops import StandardOp
 from ..._native import Plans
 from ..._queue import BaseQueue
 from ..._task import Operation, Task
+from ..._task.handle import Handle
 from ..channel import Channel
 from ..comm import Comm
 from ..endpoint import Endpoint
@@ -35,7 +36,7 @@ from .plan import NO_SIDE, HaloPlan, RowMapping
 _MAX_PACKINGS = 64
 
 
-class Halo:
+class Halo(Handle):
     """Keeps *ghosts*, a rank's copies of rows that other ranks own, up to date.
 
     Build one with `from_ghosts`, `from_lists` or `grid`, which are collectives. Its operations

@@ -76,6 +76,16 @@ class Replay(Operation):
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
         return self.recorded.accesses
 
+    def indirect_arrays(self) -> Sequence[Any]:
+        return self.recorded.indirect_arrays
+
+    def evident_writes(self) -> Sequence[Any]:
+        return self.recorded.evident_writes
+
+    @property
+    def has_unknown_accesses(self) -> bool:  # type: ignore[override]
+        return self.recorded.has_unknown_accesses
+
     def submitted(self, task: Task[Any]) -> None:
         recorded = self.recorded
         latest, recorded.latest = recorded.latest, task

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 from ..._array import region_of
@@ -79,8 +80,30 @@ class RecordedGraph:
         return [array for view, array in reads.items() if view not in writes], [*writes.values()]
 
     @cached_property
+    def indirect_arrays(self) -> list[Any]:
+        direct: set[Region] = set()
+        for operation in self._operations():
+            indirect = set(map(id, operation.indirect_arrays()))
+            arrays = chain(*operation.accesses())
+            direct.update(region_of(each) for each in arrays if id(each) not in indirect)
+        return [each for each in chain(*self.accesses) if region_of(each) not in direct]
+
+    @cached_property
+    def evident_writes(self) -> list[Any]:
+        writes = (array for each in self._operations() for array in each.evident_writes())
+        return [*{region_of(array): array for array in writes}.values()]
+
+    @cached_property
+    def has_unknown_accesses(self) -> bool:
+        return any(each.has_unknown_accesses for each in self._operations())
+
+    def _operations(self) -> Iterator[Operation]:
+        return (node.operation for node in self.nodes)
+
+    @cached_property
     def conflicts_with_itself(self) -> bool:
-        return self.has_marker or any(footprint(*self.accesses).values())
+        is_fence = self.has_marker or self.has_unknown_accesses
+        return is_fence or any(footprint(*self.accesses).values())
 
 
 class Planning:

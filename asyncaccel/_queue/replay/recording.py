@@ -10,6 +10,7 @@ from ..._backend import MARKER, Device
 from ..._errors import ClosedError, Error
 from ..._native import check_real
 from ..._task import Executor, Group, HostCall, Operation, Task, futures, graph
+from ..._task.handle import Handle
 from ..._task.progress_thread import progress_thread
 from ..ordering import Order, footprint_of
 from .dot import to_dot
@@ -22,7 +23,7 @@ _MAX_NESTED_NODES = 100_000
 _NO_RESULTS: dict[int, int] = {}
 
 
-class Graph:
+class Graph(Handle):
     """Work that `record` has recorded, for `replay`.
 
     It keeps its arrays, scalar values and functions until it is closed or collected. As a context

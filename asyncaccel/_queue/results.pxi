@@ -1,0 +1,52 @@
+# Ordering the functions that get arrays as the results of other tasks.
+
+
+@cython.final
+cdef class Results:
+    """A result that is known counts like an argument. One that a task has yet to make counts from
+    the moment it is there, which is before any function that takes it can start."""
+
+    cdef Conflicts conflicts
+    #: For each unfinished task: what ends just after it, and the tasks that take its result.
+    cdef dict awaited
+
+    def __init__(self, Conflicts conflicts):
+        self.conflicts, self.awaited = conflicts, {}
+
+    cdef note(self, task, operation, dict regions):
+        """Add what is known to the `regions` of a new task, and see to the rest."""
+        for source in operation.task_arguments():
+            facts = info(source)
+            if facts.is_resolved:
+                known = footprint_of_result(source)
+            else:
+                known = footprint((), facts.operation.result_arrays())
+                if source not in self.awaited:
+                    self.awaited[source] = checkpoint((source,), partial(self.arrive, source)), []
+                arrival, takers = self.awaited[source]
+                takers.append(task)
+                operation.prerequisites += (arrival,)
+            for region, writes in known.items():
+                regions[region] = writes or regions.get(region, False)
+
+    def arrive(self, source):
+        takers = self.awaited.pop(source)[1]
+        cdef dict regions = footprint_of_result(source)
+        for task in takers if regions else ():
+            facts = info(task)
+            if facts.is_resolved:
+                continue
+            rivals = [each for each in self.conflicts.earlier(regions) if each is not task]
+            # With later tasks on that memory it is no new array, and too late to change the order.
+            if all([info(each).serial < facts.serial for each in rivals]):
+                follow(task, tuple([each for each in rivals if not info(each).blocking_failure]))
+                if not facts.is_detached:
+                    self.conflicts.add(task, regions)
+
+
+cdef dict footprint_of_result(task):
+    facts = info(task)
+    if facts.failure is not None:
+        return {}
+    reach = reach_of(None, (facts.value,))
+    return footprint(reach.reads, reach.writes)
