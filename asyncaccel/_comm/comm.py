@@ -21,7 +21,7 @@ from .collectives.launch_reduce import ReduceAcross
 from .collectives.local_ranks import LocalRanks
 from .collectives.methods import Collectives
 from .collectives.splitting import Duplicate, Split
-from .endpoint import Endpoint, RankState
+from .endpoint import Endpoint, RankState, close_dropped
 from .leaving import watcher
 from .options import Options
 from .ownership import this_coroutine
@@ -48,12 +48,14 @@ class Comm(PointToPoint, Collectives, Handle):
         if has_mpi or (importlib.util.find_spec("mpi4py") and not library.is_ranks_child()):
             library.mpi()  # starting MPI is slow, and needs no lock
             has_mpi = True
+        close_dropped()
         with graph.lock:
             local_ranks = (
                 _wrapped(mpi_comm) if has_mpi else LocalRanks(RankMap.regular(1, 1, 0), None)
             )
             rank = local_ranks.rank_map.here
             self._endpoint = Endpoint(local_ranks, rank, RankState(rank, placement()))
+            self._endpoint.close_when_dropped(self)
             if (guard := self._endpoint.member.guard) is not None:
                 guard.lend_from(this_coroutine())
         attach_running_loop()
@@ -62,6 +64,12 @@ class Comm(PointToPoint, Collectives, Handle):
     def _of(cls, endpoint: Endpoint) -> Self:
         comm = cls.__new__(cls)
         comm._endpoint = endpoint
+        return comm
+
+    @classmethod
+    def _derived(cls, endpoint: Endpoint) -> Self:
+        comm = cls._of(endpoint)
+        endpoint.close_when_dropped(comm)
         return comm
 
     @property
@@ -89,7 +97,8 @@ class Comm(PointToPoint, Collectives, Handle):
 
         Without `check`, its messages and collectives are plain MPI's, and nothing is compared.
         """
-        return self._endpoint.submit(Duplicate(self._endpoint, self._of, bool(check)), options)
+        close_dropped()
+        return self._endpoint.submit(Duplicate(self._endpoint, self._derived, bool(check)), options)
 
     def split(
         self, color: int | None, key: int = 0, **options: Unpack[Options]
@@ -98,7 +107,8 @@ class Comm(PointToPoint, Collectives, Handle):
 
         They are numbered by `key`, and then by their rank here.
         """
-        split = Split(self._endpoint, self._of, color, key)
+        close_dropped()
+        split = Split(self._endpoint, self._derived, color, key)
         return self._endpoint.submit(split, options)
 
     def adopt(self) -> None:
@@ -124,8 +134,8 @@ class Comm(PointToPoint, Collectives, Handle):
     def aclose(self) -> Task[None]:
         """Refuse new operations, and free the communicator once the pending ones have ended.
 
-        The Task raises the first failure that nobody has seen. It may be repeated. MPI may have
-        room for only a thousand Comms, so close those from `dup` and `split`, on every rank.
+        The Task raises the first failure that nobody has seen. It may be repeated. A Comm that the
+        program has dropped is closed when the next one is made.
         """
         return self._endpoint.close()
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
@@ -58,6 +59,18 @@ class Endpoint(_native.EndpointState):
         self.member.open(self)
         rank_state.open[self] = None
         self._closing: Task[None] | None = None
+        #: Gives the program's Comm, if this is to be closed once that is gone. Whatever may still
+        #: submit operations without it, as a Halo or a recording does, keeps it alive.
+        self.comm: Callable[[], object] = lambda: None
+
+    def close_when_dropped(self, comm: object) -> None:
+        """The collector may run at any point, so the closing waits for `close_dropped`."""
+
+        def note(_: object) -> None:
+            if not self.is_closed:
+                _dropped.append(self)
+
+        self.comm = weakref.ref(comm, note)
 
     def check_usable(self) -> None:
         if self.generation != graph.generation():
@@ -143,6 +156,19 @@ class _Close(Operation):
         if endpoint.local_ranks.is_ours:
             endpoint.local_ranks.departures.move_on(is_due=False)
         graph.finish(task)
+
+
+_dropped: deque[Endpoint] = deque()
+process.after_fork.append(_dropped.clear)
+
+
+def close_dropped() -> None:
+    """Call it before making a Comm, so that those which nobody can use never pile up."""
+    with graph.lock:
+        while _dropped:
+            endpoint = _dropped.popleft()
+            if not endpoint.is_closed and endpoint.generation == graph.generation():
+                endpoint.close(report=False)
 
 
 _droppable: deque[Ticket] = deque()

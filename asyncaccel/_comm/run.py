@@ -213,7 +213,10 @@ class _Job(Generic[T]):
         error = context.get("exception")
         is_news = self._error is None and not self._is_over
         is_late = rank in self._results and isinstance(error, ClosedError)
-        if is_news and error and not is_late and isinstance(context.get("future"), asyncio.Task):
+        # Since Python 3.14, `shield` also tells of a failure that the program may yet await.
+        is_dropped = context.get("message", "").endswith("never retrieved")
+        is_task = isinstance(context.get("future"), asyncio.Task)
+        if is_news and error and not is_late and is_dropped and is_task:
             self._fail(rank, error)
         elif handler is not None:
             handler(loop, context)

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Self
 
 from .._task.failure import log
@@ -39,12 +41,23 @@ class UnawaitedFailures:
         """Keep an eye on the tasks that `loop` creates from now on."""
         factory: Any = loop.get_task_factory() or _plain_task
 
-        def create(*args: Any, **options: Any) -> Any:
-            task = factory(*args, **options)
-            self._tasks.append((rank, weakref.ref(task)))
-            return task
+        def watching(make: Callable[..., Any]) -> Callable[..., Any]:
+            def create(*args: Any, **options: Any) -> Any:
+                task = make(*args, **options)
+                self._tasks.append((rank, weakref.ref(task)))
+                return task
 
-        loop.set_task_factory(create)
+            return create
+
+        if sys.version_info >= (3, 12) and _code_of(factory) is _code_of(
+            asyncio.eager_task_factory
+        ):
+            # anyio knows an eager factory by its code, and takes the constructor from its closure.
+            (constructor,) = factory.__closure__
+            factory = asyncio.create_eager_task_factory(watching(constructor.cell_contents))
+        else:
+            factory = watching(factory)
+        loop.set_task_factory(factory)
 
     def _serve(self) -> None:
         failed: list[tuple[int, weakref.ref[Any]]] = []
@@ -64,6 +77,10 @@ class UnawaitedFailures:
 
 def _plain_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
     return asyncio.Task(coroutine, loop=loop, **options)
+
+
+def _code_of(function: object) -> object:
+    return getattr(function, "__code__", None)
 
 
 def _is_running(task: Any) -> bool:

@@ -205,3 +205,19 @@ else:
 """
     job = mpiexec(2, "-c", script)
     assert job.returncode == 0, job.stderr
+
+
+@on_layouts(only=["1x4", "2x1"], backends=("cpu",))
+async def test_a_dropped_comm_is_closed_once_nothing_can_use_it(comm, queue):
+    halo = await aa.Halo.from_ghosts(await comm.dup(), 1, [(comm.rank + 1) % comm.size])
+    recorded, total = await comm.dup(), np.zeros(1)
+    with queue.record() as graph:
+        recorded.allreduce(np.ones(1), out=total, queue=queue)
+    del recorded
+    for _ in range(30):
+        await (await comm.dup()).barrier()
+    assert len(comm._endpoint.rank_state.open) < 10
+
+    x = np.array([comm.rank, -1])
+    await aa.all_of([halo.exchange(x), queue.replay(graph)])
+    assert (x[1], total[0]) == ((comm.rank + 1) % comm.size, comm.size)

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 
+import anyio
 import numpy as np
 import pytest
 import uvloop
@@ -468,3 +469,43 @@ if __name__ == "__main__":
 """)
     job = mpiexec(2, program)
     assert job.returncode == 0, job.stderr
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+def test_anyios_task_groups_work_on_a_loop_with_eager_tasks():
+    def eager_loop():
+        loop = asyncio.new_event_loop()
+        loop.set_task_factory(asyncio.eager_task_factory)
+        return loop
+
+    async def child(log):
+        with anyio.move_on_after(60):
+            await anyio.sleep(0)
+        log.append("child")
+
+    async def main(comm):
+        log = []
+        async with anyio.create_task_group() as group:
+            group.start_soon(child, log)
+        return log
+
+    assert aa.run(main, ranks_per_process=2, loop_factory=eager_loop) == [["child"]] * 2
+
+
+def test_main_may_catch_the_late_failure_of_a_shielded_task():
+    async def main(comm):
+        gate = asyncio.Event()
+
+        async def failing():
+            await gate.wait()
+            raise KeyError("late")
+
+        job = asyncio.create_task(failing())
+        asyncio.shield(job).cancel()
+        await asyncio.sleep(0)
+        gate.set()
+        with pytest.raises(KeyError):
+            await job
+        return "handled"
+
+    assert aa.run(main) == ["handled"]

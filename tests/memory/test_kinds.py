@@ -14,9 +14,11 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
+from support import busy
 
 import asyncaccel as aa
 from asyncaccel._array import dlpack
+from asyncaccel._task import graph
 from asyncaccel.testing import held
 
 PARTICLE = np.dtype([("x", "f8"), ("mass", "f8"), ("v", "f8")])
@@ -421,10 +423,10 @@ async def test_a_numpy_scalar_with_dlpack_stays_a_scalar(queue):
 @pytest.mark.ranks(1)
 async def test_deep_copies_of_settings_share_what_exists_only_once(comm, queue):
     x = queue.zeros(1)
-    with queue.record() as graph:
+    with queue.record() as recording:
         queue.fill(x, 1)
     halo = await aa.Halo.from_ghosts(comm, 1, [])
-    handles = [queue.device, queue, comm, halo, graph, queue.marker()]
+    handles = [queue.device, queue, comm, halo, recording, queue.marker()]
     settings = dataclasses.make_dataclass("Settings", ["handles"])(handles)
     assert dataclasses.asdict(settings)["handles"] == list(map(copy.copy, handles)) == handles
     assert pickle.loads(pickle.dumps(queue.device)) is queue.device
@@ -510,3 +512,13 @@ async def test_a_host_out_fares_the_same_with_and_without_comm(comm, queue):
         if queue.device.kind == "cuda":
             with pytest.raises(TypeError, match="cannot reach"):
                 queue.launch_reduce(one, 3, out=np.zeros(1), comm=ranks)
+
+
+def test_a_call_sees_the_host_array_that_an_earlier_copy_fills(queue):
+    x, host = queue.full(2, 1.0), queue.device.pinned(2)
+    host[:] = 0
+    with busy(queue):
+        queue.memcpy(host, x)
+        total = queue.call(lambda: host.sum())
+        assert graph.info(total).state == graph.State.HELD
+    assert total.wait() == 2

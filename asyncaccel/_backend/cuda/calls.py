@@ -6,6 +6,9 @@ from collections.abc import Callable
 from time import thread_time
 from typing import Any, cast
 
+import numpy as np
+
+from ..._array import reach_of
 from ..._errors import Error
 from ..._task import HostCall, Task, graph
 from .executor import MAX_PENDING_CALLS, CudaExecutor
@@ -34,8 +37,15 @@ class StreamCall(HostCall):
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...] = ()) -> None:
         super().__init__(function, args)
-        # A Task among the arguments has no result until it has ended.
-        self.on_device = not any(isinstance(arg, Task) for arg in args)
+        self.on_device = not self.is_copy and not self._needs_results_on_host()
+
+    def _needs_results_on_host(self) -> bool:
+        """The stream orders only device work. A Task among the arguments has no result until it
+        has ended, and an earlier copy may still be using a host array."""
+        if self.task_arguments():
+            return True
+        reads, writes, _, is_complete = reach_of(self.function, self.args, named_only=True)
+        return not is_complete or any(isinstance(each, np.ndarray) for each in reads + writes)
 
     def start(self, task: Task[Any]) -> None:
         if executor_of(task).begin(task):

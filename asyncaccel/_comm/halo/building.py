@@ -84,6 +84,7 @@ class Build(OpenChannel):
     ) -> None:
         super().__init__(endpoint, label)
         self._speaker, self._make = _Speaker(talk, label, endpoint.size), make
+        self._comm = endpoint.comm()  # until the Halo keeps it
 
     def call_text(self) -> str:
         return "a Halo's set-up"  # the rounds compare the kinds, across processes too

@@ -49,6 +49,7 @@ class Halo(Handle):
         if not isinstance(channel, Channel):
             raise TypeError("await Halo.from_ghosts, Halo.from_lists or Halo.grid to get a Halo")
         self._channel, self._plan, self._grid_block = channel, plan, block
+        self._comm = channel.endpoint.comm()
         self._mappings = {
             "exchange": RowMapping("exchange", plan.shared, plan.ghosts, plan),
             "accumulate": RowMapping("accumulate", plan.ghosts, plan.shared, plan, combines=True),
@@ -237,7 +238,7 @@ class Halo(Handle):
 
         It neither waits nor involves other ranks.
         """
-        self._is_closed, self._packings = True, {}
+        self._is_closed, self._packings, self._comm = True, {}, None
         self._plans.clear()
 
     def __enter__(self) -> Self:

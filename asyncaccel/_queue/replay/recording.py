@@ -122,6 +122,8 @@ class Recording:
             )
         task = graph.recorded_task(RecordedTask, operation, self._group, name)
         footprint = footprint_of(operation)
+        if operation.outside_order is not None:
+            keep = keep, operation.outside_order.comm()
         with graph.lock:
             if self._has_ended:
                 raise Error(
