@@ -1,10 +1,18 @@
 """Builds the compiled modules; everything else is in pyproject.toml."""
 
+import sys
+import sysconfig
 from glob import glob
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    sys.exit(
+        "asyncaccel cannot be built for free-threaded Python, as its core relies on the GIL; use "
+        "the default build of Python. Kernels and messages run without the GIL there too."
+    )
 
 # Debugging information would double the time of the build.
 FLAGS = ["-std=c11", "-O2", "-g0", "-pthread"]
@@ -16,7 +24,7 @@ extensions = [
         depends=sorted(glob("asyncaccel/_native/runtime/*.h")),
         include_dirs=["asyncaccel/_native", numpy.get_include()],
         define_macros=[
-            ("_POSIX_C_SOURCE", "200809L"),
+            ("_DEFAULT_SOURCE", "1"),
             ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
         ],

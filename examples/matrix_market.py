@@ -69,7 +69,7 @@ def opened(path):
 
 def banner(line):
     match line.lower().lstrip("%").split():
-        case ["matrixmarket", "matrix", _, "complex", _]:
+        case ["matrixmarket", "matrix", _, "complex", *_]:
             raise ValueError("the matrix is complex, not real")
         case [
             "matrixmarket",
@@ -77,6 +77,7 @@ def banner(line):
             "coordinate" | "array" as layout,
             "real" | "double" | "integer" | "unsigned-integer" | "pattern" as field,
             symmetry,
+            *_,
         ] if symmetry in MIRROR and (layout, field) != ("array", "pattern"):
             return layout, field, symmetry
     raise ValueError(

@@ -44,7 +44,15 @@ _COORDINATING = tuple(
 _SHARED_MEMORY = ("multiprocessing.shared_memory.", "multiprocessing.sharedctypes.")
 _NATIVE_CONTAINERS = ("numba.typed.", "numba.experimental.")
 #: The globals and classes of these have none of the program's arrays.
-_LIBRARIES = sys.stdlib_module_names | {"asyncaccel", "numpy", "cupy", "cupyx"}
+_LIBRARIES = sys.stdlib_module_names | {
+    "asyncaccel",
+    "numpy",
+    "scipy",
+    "cupy",
+    "cupyx",
+    "torch",
+    "jax",
+}
 
 
 class _Kind(Enum):

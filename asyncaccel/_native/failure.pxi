@@ -104,9 +104,11 @@ cdef empty_frame(code, int line):
 
 def clear_frame(frame):
     cdef PyObject *generator = PyFrame_GetGenerator(<PyFrameObject *>frame)
-    if generator != NULL:  # it has yet to finish, and clearing would close it
+    if generator != NULL:
+        is_unfinished = <object>generator is not None  # Python 3.15 gives None for no generator
         Py_DECREF(<object>generator)
-        return
+        if is_unfinished:  # clearing would close it
+            return
     try:
         frame.clear()
     except RuntimeError:  # it is still running

@@ -337,7 +337,7 @@ aa.run(main, ranks_per_process={threads})
 @pytest.mark.parametrize(
     ("action", "threads", "status", "text"),
     [
-        ("fail()", 3, 1, "in fail\nKeyError: 'the cause'\non rank 5 of 6"),
+        ("fail()", 3, 1, "(?s)in fail\n.*KeyError: 'the cause'\non rank 5 of 6"),
         ("aa.Queue('cpu').host_task(fail)", 1, 1, "KeyError: 'the cause'"),
         ("sys.exit('no such file')", 1, 1, "no such file\n"),
         ("print('bye', file=sys.stderr); comm.abort(7)", 1, 7, "bye"),
@@ -347,7 +347,7 @@ aa.run(main, ranks_per_process={threads})
 def test_one_rank_ends_the_whole_job(action, threads, status, text):
     job = mpiexec(2, "-c", FAILING_JOB.format(action=action, threads=threads), timeout=30)
     assert job.returncode == status
-    assert text in job.stderr
+    assert re.search(text, job.stderr)
     assert ("Traceback" in job.stderr) == ("fail" in action)
 
 

@@ -81,7 +81,8 @@ def test_one_that_blocks_inside_a_submission_raises_instead_of_hanging(queue):
 
     earlier = queue.host_task(int)
     with in_every_collection(close_a_queue), aa.profile():  # which allocates under the lock
-        task = queue.host_task(int, after=earlier)
+        while not refusals:  # since Python 3.12, not every allocation can start a collection
+            task = queue.host_task(int, after=earlier)
     assert task.wait() == 0
     assert "destructor" in refusals[0]
 

@@ -1,6 +1,7 @@
 import os
 import time
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -40,7 +41,8 @@ def test_asking_for_cuda_where_it_cannot_work_says_why(monkeypatch):
     """
     default, reason = run_script(program, "").splitlines()
     assert default == "cpu"
-    assert "no NVIDIA driver" in reason or "NO_DEVICE" in reason
+    causes = ("no NVIDIA driver", "NO_DEVICE") if find_spec("cupy") else ("missing",)
+    assert any(cause in reason for cause in causes)
 
 
 @pytest.mark.parametrize(("ranks", "divisor"), [("1", 1), ("2", 2), ("999", 999)])

@@ -31,6 +31,21 @@ class ReadOnlyDLPack:
         return capsule
 
 
+class Unversioned:
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__(stream=stream)
+
+
+def immutable(x):
+    """As JAX has it: only the interface says so."""
+    both = Unversioned(x)
+    both.__cuda_array_interface__ = x.__cuda_array_interface__ | {"data": (x.data.ptr, True)}
+    return both
+
+
 @aa.kernel
 def element(i, x):
     return x[i]
@@ -117,7 +132,9 @@ async def test_records_are_aligned_as_their_fields_need(gpu):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda x: Interface(x, data=(x.data.ptr, True)), ReadOnlyDLPack], ids=["CAI", "DLPack"]
+    "wrap",
+    [lambda x: Interface(x, data=(x.data.ptr, True)), ReadOnlyDLPack, immutable],
+    ids=["CAI", "DLPack", "DLPack 0"],
 )
 async def test_an_array_that_is_exported_read_only_is_not_written(gpu, wrap):
     x = wrap(gpu.full(6, 2.0)[::2])
@@ -127,6 +144,20 @@ async def test_an_array_that_is_exported_read_only_is_not_written(gpu, wrap):
     with pytest.raises(aa.CompileError):
         await gpu.launch(add, 3, x, 1.0)
     assert await gpu.launch_reduce(element, 3, x) == (await gpu.to_host(x)).sum() == 6
+
+
+async def test_an_export_from_before_dlpack_1_can_be_written(gpu):
+    x = gpu.zeros(4)
+    gpu.fill(Unversioned(x[::2]), 1)
+    assert (await gpu.to_host(x)).tolist() == [1, 0, 1, 0]
+
+
+def test_a_mask_or_the_gaps_of_a_view_are_refused_as_on_the_host(gpu):
+    with pytest.raises(TypeError, match="mask"):
+        gpu.to_host(Interface(gpu.zeros(3), mask=Interface(gpu.zeros(3, bool))))
+    particles = gpu.zeros(3, [("x", "f8"), ("mass", "f8"), ("v", "f8")])
+    with pytest.raises(TypeError, match="gaps"):
+        gpu.memset(particles.view(particles.dtype[["x", "v"]]), 0)
 
 
 async def test_an_array_that_dlpack_cannot_describe_goes_by_its_interface(gpu):
