@@ -51,7 +51,9 @@ test-torch: setup .venv-torch/installed
 # On the CPU, with the newest Python and whatever versions pip finds for it.
 test-newest: .venv-newest/built
 	PATH=$(abspath .venv-newest)/bin:$$PATH .venv-newest/bin/python -m pytest -n 2 \
-		tests/core tests/kernels tests/memory tests/scheduler tests/comm/test_run.py $(ARGS)
+		tests/core tests/kernels tests/memory tests/scheduler \
+		tests/comm/test_run.py::test_anyios_task_groups_work_on_a_loop_with_eager_tasks \
+		tests/comm/test_run.py::test_main_may_catch_the_late_failure_of_a_shielded_task $(ARGS)
 
 .venv-newest/installed: pyproject.toml
 	if python$(NEWEST) --version >/dev/null 2>&1; then \

@@ -64,7 +64,7 @@ def _returns_a_value(kernel: Kernel) -> bool:
     for before, step in pairwise(dis.get_instructions(kernel.py_func)):
         if step.opname == "RETURN_CONST" and step.argval is not None:
             return True
-        is_none = before.opname == "LOAD_CONST" and before.argval is None
+        is_none = before.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT") and before.argval is None
         if step.opname == "RETURN_VALUE" and not is_none:
             return True
     return False

@@ -231,6 +231,8 @@ class _Frame:
         match name:
             case "LOAD_CONST" | "LOAD_SMALL_INT":
                 yield values.constant(step.argval)
+            case "LOAD_COMMON_CONSTANT" if step.argrepr in ("None", "True", "False", "-1"):
+                yield values.constant(step.argval)
             case "LOAD_ASSERTION_ERROR" | "LOAD_COMMON_CONSTANT":
                 yield UNKNOWN
             case "LOAD_GLOBAL":
@@ -257,7 +259,8 @@ class _Frame:
             case "UNPACK_SEQUENCE":
                 yield from reversed(values.unpacked(self.stack.pop(), count))
             case "GET_ITER":
-                yield just(values.Several(values.element(self.stack.pop())))
+                iterator = just(values.Several(values.element(self.stack.pop())))
+                yield from [iterator] * (1 + effect)  # Python 3.15 keeps a position beside it
             case "BINARY_SUBSCR":
                 yield values.subscript(*self.pop(2))
             case "BINARY_SLICE":

@@ -37,7 +37,8 @@ COMPLEXES = [complex(*parts) for parts in itertools.product(PARTS, PARTS)]
 CALLS = {
     "math": {
         **dict.fromkeys(
-            ["atan2", "copysign", "fmod", "nextafter", "pow", "remainder"], ("(a, b)",)
+            ["atan2", "copysign", "fmax", "fmin", "fmod", "nextafter", "pow", "remainder"],
+            ("(a, b)",),
         ),
         "log": ("(a)", "(a, b)"),
         "hypot": ("(a)", "(a, b)", "(a, b, 2)"),
@@ -64,6 +65,9 @@ CALLS = {
         "rect": ("(z.real, z.imag)",),
     },
 }
+
+#: Since 3.14, Python's complex `*` and `/` give an infinity in some cases where kernels give NaN.
+RECOVER_INFINITIES = ("cmath.isclose(z, z * 1.01, rel_tol=0.02)", "cmath.log(z, 2 + 1j)")
 
 
 def calls_of(module):
@@ -114,6 +118,8 @@ async def test_every_function_gives_pythons_value(queue, module):
         code, compared = compile(call, "", "eval"), 0
         for row, got, got_whole in zip(rows, values, wholes, strict=True):
             if (expected := in_python(code, row)) is None:
+                continue
+            if call in RECOVER_INFINITIES and cmath.isinf(row["z"]):
                 continue
             compared += 1
             if isinstance(expected, int):

@@ -153,6 +153,22 @@ def ulp(x: float) -> float:
 
 
 @function
+def signbit(x: float) -> bool:
+    return math.copysign(1.0, x) < 0
+
+
+@function
+def isnormal(x: float) -> bool:
+    return math.isfinite(x) and x != 0 and not issubnormal(x)
+
+
+@function
+def issubnormal(x: float) -> bool:
+    least_normal = ulp(type(x)(0)) / ulp(type(x)(1))
+    return 0 < abs(x) < least_normal
+
+
+@function
 def isclose(a: complex, b: complex, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
     if rel_tol < 0 or abs_tol < 0:
         raise ValueError("tolerances must be non-negative")

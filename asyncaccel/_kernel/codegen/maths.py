@@ -50,7 +50,7 @@ LIBM = {
         "tan",
         "tanh",
     ],
-    2: ["atan2", "copysign", "fmod", "nextafter", "pow", "remainder"],
+    2: ["atan2", "copysign", "fmax", "fmin", "fmod", "nextafter", "pow", "remainder"],
 }
 WITH_KEYWORDS = {
     math.isclose: algorithms.isclose,
@@ -206,6 +206,7 @@ RULES: dict[Any, Callable[..., Value | None]] = {
         getattr(math, name): partial(_from_libm, name=name, count=count)
         for count, names in LIBM.items()
         for name in names
+        if hasattr(math, name)
     },
     math.gamma: partial(_from_libm, name="tgamma"),
     algorithms.logb: partial(_from_libm, name="logb"),
@@ -225,6 +226,7 @@ RULES: dict[Any, Callable[..., Value | None]] = {
     math.isnan: partial(_classify, test="uno"),
     math.perm: _perm,
     **_each(_of_a_float, "degrees", "radians", "frexp", "ulp"),
+    **_each(_of_a_float, "signbit", "isnormal", "issubnormal"),
     **_each(_of_integers, "factorial", "isqrt", count=1),
     **_each(_of_integers, "comb", count=2),
     **_each(_folded, "gcd", identity=0),

@@ -502,6 +502,14 @@ class _CallConvention(callconv.CPUCallConv):  # type: ignore[misc]
             builder.lowering.scope.note_numbas_failure(description_in(builder, status))
         super().return_status_propagate(builder, status)
 
+    def check_try_status(self, builder: Any) -> Any:
+        status = super().check_try_status(builder)
+        if not hasattr(builder, "lowering"):
+            return status
+        # Numba counts the open `try`s at run time. Where a handler jumps back, as newer Pythons
+        # have it, one is closed twice, and all later exceptions would pass for caught.
+        return status._replace(in_try=ir.IntType(1)(hasattr(builder, "_in_try_block")))
+
     def unset_try_status(self, builder: Any) -> None:
         if hasattr(builder, "lowering"):
             builder.lowering.scope.note_caught()
