@@ -27,6 +27,9 @@ class Linked(Protocol):
 class OutsideOrder(Protocol):
     """An order of submission that spans queues: a communicator's."""
 
+    def comm(self) -> object:
+        """The program's object for it, which must live as long as operations may be submitted."""
+
     def check_usable(self) -> None: ...
 
     def reserve(self) -> Reservation: ...
