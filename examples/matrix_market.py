@@ -23,9 +23,9 @@ def read(path):
     """A `coo_array`. A `ValueError` says in one line what is wrong with the file."""
     with opened(Path(path)) as binary:
         text = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="replace")
-        lines = filter(None, map(str.strip, text))
-        layout, field, symmetry = banner(next(lines, ""))
-        lines = (line for line in lines if not line.startswith("%"))
+        filled = filter(None, map(str.strip, text))
+        layout, field, symmetry = banner(next(filled, ""))
+        lines = (line for line in filled if not line.startswith("%"))
         order, *count = sizes(next(lines, ""), 3 if layout == "coordinate" else 2)
         columns = [("row", int), ("column", int)] if layout == "coordinate" else []
         entries = table(lines, columns + ([] if field == "pattern" else [("value", float)]))
@@ -52,9 +52,9 @@ def read(path):
 @contextmanager
 def opened(path):
     if not path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
-        with {".gz": gzip.open, ".bz2": bz2.open}.get(path.suffix.lower(), open)(
-            path, "rb"
-        ) as file:
+        suffix = path.suffix.lower()
+        library = gzip if suffix == ".gz" else bz2 if suffix == ".bz2" else io
+        with library.open(path, "rb") as file:
             yield file
         return
     with tarfile.open(path) as archive:
