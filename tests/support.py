@@ -31,6 +31,7 @@ def spin_until_set(i, flag):
     aa.atomic_add(flag, 1, 1)
     while aa.atomic_add(flag, 0, 0) == 0:
         pass
+    aa.atomic_add(flag, 1, 1)
 
 
 class Boom(Exception):
@@ -59,7 +60,11 @@ def busy(queue):
         eventually(lambda: flag[1] or (task.done() and task.result()))
         yield task
     finally:
+        # Over PCIe, the GPU's atomic may write the old zero back over the host's store.
         flag[0] = 1
+        while flag[1] == 1 and not task.done():
+            flag[0] = 1
+            time.sleep(0.0001)
 
 
 def eventually(condition):

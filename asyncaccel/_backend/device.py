@@ -159,7 +159,9 @@ class Backend(Binder, ABC):
 
     survey = staticmethod(survey)
 
-    def with_host_copies(self, captures: Captures, values: list[Any]) -> list[Any]:
+    def with_host_copies(
+        self, captures: Captures, values: list[Any], is_yet_to_write: Callable[[Array], bool] | None
+    ) -> list[Any]:
         """A kernel's captured values, with a `HostCopy` for each array that it cannot reach."""
         return values
 

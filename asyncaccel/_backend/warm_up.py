@@ -10,8 +10,7 @@ from typing import Any
 
 from .._array import arrays_in
 from .._errors import CompileError
-from .._kernel import SUM, Kernel
-from .._kernel.ops import Ops
+from .._kernel import Kernel
 from .._task import Operation, Procedure, Steps, Task
 
 
@@ -22,19 +21,11 @@ class WarmUp(Procedure):
     """
 
     def __init__(
-        self,
-        launch: Callable[..., Operation],
-        kernel: Kernel,
-        args: tuple[Any, ...],
-        extent: Any,
-        op: Ops | None,
-        out: Any,
+        self, launch: Callable[..., Operation], name: str, args: tuple[Any, ...], extent: Any
     ) -> None:
-        if op is None and (out is not None or _returns_a_value(kernel)):
-            op = SUM
-        self._name = kernel.name
+        self._name = name
         first, *self._other_extents = _likely_extents(args) if extent is None else [extent]
-        self._make = partial(launch, args=args, ops=op, out=out)
+        self._make = partial(launch, args=args)
         self._first = self._make(first)
 
     @property
@@ -60,7 +51,7 @@ class WarmUp(Procedure):
         yield from map(self._make, self._other_extents)
 
 
-def _returns_a_value(kernel: Kernel) -> bool:
+def returns_a_value(kernel: Kernel) -> bool:
     for before, step in pairwise(dis.get_instructions(kernel.py_func)):
         if step.opname == "RETURN_CONST" and step.argval is not None:
             return True

@@ -455,7 +455,9 @@ class LaunchConfig:
 class Binder:
     templates: dict[Hashable, Template]
     def __init__(self, kernel_type: type, listed_extent_type: type, is_host: bool) -> None: ...
-    def capture(self, kernel: object, ops: object) -> tuple[Captures, list[Any]]: ...
+    def capture(
+        self, executor: Executor, kernel: object, ops: object
+    ) -> tuple[Captures, list[Any]]: ...
     def launch(
         self,
         executor: Executor,
@@ -497,6 +499,7 @@ class Executor:
     threads: int
     rank: int | None
     interprets: bool
+    is_yet_to_write: Callable[[Any], bool] | None
     max_in_flight: int
     is_idle: bool
     #: Each subclass has these two.

@@ -30,6 +30,7 @@ class TaskArgument(TypeError):
 
 
 cdef str TASK_ARGUMENT = "this call cannot take a Task for an array; await it, and pass its result"
+cdef str UNWRITTEN_ARRAY = "the kernel captures a host array that a task has yet to write; await it"
 
 
 cdef struct Words:
@@ -343,14 +344,14 @@ cdef class Binder:
         self.kernel_type, self.listed_extent_type = kernel_type, listed_extent_type
         self.packs_for, self.templates = None if is_host else self, {}
 
-    def capture(self, kernel, ops):
+    def capture(self, Executor executor not None, kernel, ops):
         """What one of our kernels captures now, for a `launch` that has to come later."""
         cdef Captures captures = self.captures_of(kernel, ops)
         cdef list values = None if captures is None else captures.present_values()
         if values is None:
             captures, values = self.survey(kernel, ops)
         if values and self.packs_for is not None:
-            values = self.with_host_copies(captures, values)
+            values = self.with_host_copies(captures, values, executor.is_yet_to_write)
         return captures, values
 
     cdef inline Captures captures_of(self, kernel, ops):
@@ -429,7 +430,11 @@ cdef class Binder:
                 captures = self.captures_of(kernel, ops)
                 values = None if captures is None else captures.present_values()
             if values is None or (values and self.packs_for is not None):
-                captures, values = captured or self.capture(kernel, ops)
+                captures, values = captured or self.capture(executor, kernel, ops)
+                if self.packs_for is not None and lacks_host_copy(values):
+                    if captured is None:
+                        raise TaskArgument(UNWRITTEN_ARRAY)
+                    values = self.with_host_copies(captures, values, None)
             if values:
                 uploads = packer.add_captured(kernel, values)
         cdef Py_ssize_t captured_end = len(key)

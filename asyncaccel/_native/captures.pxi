@@ -112,9 +112,19 @@ cdef list no_values = []
 
 @cython.final
 cdef class HostCopy:
-    """A device's copy of a captured host array, which is there once `upload` has ended."""
+    """A device's copy of a captured host array, which is there once `upload` has ended.
+
+    Without an `upload`, it has to be made when the launch starts, and `array` is still the host's.
+    """
 
     cdef readonly object original, array, upload
 
     def __init__(self, original, array, upload):
         self.original, self.array, self.upload = original, array, upload
+
+
+cdef bint lacks_host_copy(list values) noexcept:
+    for value in values:
+        if type(value) is HostCopy and (<HostCopy>value).upload is None:
+            return True
+    return False

@@ -37,6 +37,8 @@ cdef class Executor:
     cdef public bint interprets
     #: That of its queue. An executor without one may serve any rank.
     cdef public object rank
+    #: Says of a host array whether earlier work of its queue has yet to write it.
+    cdef public object is_yet_to_write
     #: How many tasks the device may have at a time; 0 for any number.
     cdef public Py_ssize_t max_in_flight
     cdef Worker worker

@@ -7,9 +7,11 @@ import inspect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from traceback import walk_tb
 from types import TracebackType
 from typing import Any, NamedTuple, Self
+from weakref import ref
 
 from .._array import reach_of
 from .._backend import Backend, Device
@@ -55,6 +57,7 @@ class BaseQueue(Submitter, Handle, ABC):
         super().__init__(Group(f"{noun} {self._name!r}"), executor)
         self._backend: Backend = executor.backend
         executor.rank = self._group.rank
+        executor.is_yet_to_write = partial(_is_yet_to_write, ref(self))
         self._blocking = blocking or is_switched_on("ASYNCACCEL_BLOCKING")
         #: The task that last kept a blocking queue from blocking.
         self._obstacle: Task[Any] | None = None
@@ -324,3 +327,14 @@ def _block_on_those_that_can_end(tasks: list[Task[Any]]) -> None:
                 refused.add(task)
         except WouldDeadlock:
             refused.add(task)
+
+
+def _is_yet_to_write(weak: ref[BaseQueue], array: object) -> bool:
+    """Asked when a GPU is about to copy a host array that a kernel captures."""
+    if (queue := weak()) is None:
+        return False
+    if queue._recording is None:
+        return bool(queue._writers_of((array,)))
+    queue._check_not_pending(array, "a recording reads a captured host array", "use device.mapped")
+    queue._recording.copied.append(array)
+    return False

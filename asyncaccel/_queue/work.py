@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar, overload
 
 from .._array import Array
 from .._backend import MARKER, Grid
-from .._backend.warm_up import WarmUp
+from .._backend.warm_up import WarmUp, returns_a_value
 from .._kernel import SUM, Extent, Kernel, Op
 from .._native import TaskArgument
 from .._task import After, Operation, Task, dependencies, host_call
@@ -128,7 +128,9 @@ class WorkMethods(BaseQueue):
 
     def _later(self, kernel: object, ops: object = None) -> Callable[..., Operation]:
         """Binds a launch that has to wait, with the values that the kernel captures now."""
-        captured = self._backend.capture(kernel, ops) if isinstance(kernel, Kernel) else None
+        captured = None
+        if isinstance(kernel, Kernel):
+            captured = self._backend.capture(self._executor, kernel, ops)
         return partial(self._backend.launch, captured=captured)
 
     def compile(
@@ -150,12 +152,14 @@ class WorkMethods(BaseQueue):
         and `out`. Without them it is compiled for a plain extent with as many axes as its index
         needs, and for `SUM` if it returns a value.
         """
-        bind = partial(self._backend.launch, self._executor, kernel)
         warm_up: Operation
         if isinstance(kernel, Kernel):
-            warm_up = WarmUp(bind, kernel, args, extent, op, out)
+            if op is None and (out is not None or returns_a_value(kernel)):
+                op = SUM
+            bind = partial(self._later(kernel, op), self._executor, kernel, ops=op, out=out)
+            warm_up = WarmUp(bind, kernel.name, args, extent)
         else:
-            warm_up = bind(Grid(0, 1), args)
+            warm_up = self._backend.launch(self._executor, kernel, Grid(0, 1), args)
         return self._submit(warm_up, after, name, timed, keep, priority)
 
     def call(

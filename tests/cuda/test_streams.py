@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import numpy as np
 import pytest
-from support import add, busy, eventually, shift_in, turns, warm_up
+from support import add, busy, eventually, run_script, shift_in, turns, warm_up
 
 import asyncaccel as aa
 from asyncaccel._array import array_ref
@@ -323,3 +323,23 @@ def test_a_new_thread_keeps_the_context_of_the_first_gpu_only(second_gpu, index)
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(context_afterwards).result() == (0 if index else state.context)
+
+
+def test_work_on_one_gpu_makes_no_context_on_another(second_gpu):
+    source = """
+        import gc
+        from cuda.bindings import driver
+
+        table = np.ones(8)
+        with aa.Queue() as queue:
+            x = queue.to_device(table)
+            queue.launch(add, aa.Indices([1, 2]), x, 1.0)
+            with queue.record() as graph:
+                queue.launch(add, 8, x, 1.0)
+            queue.replay(graph)
+            print(queue.launch_reduce(aa.kernel(lambda i: x[i] * table[i]), 8).wait())
+            queue.device.trim()
+        gc.collect()
+        print(driver.cuDevicePrimaryCtxGetState(0)[-1])
+    """
+    assert run_script(source, "cuda:1").split() == ["18.0", "0"]

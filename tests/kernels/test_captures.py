@@ -174,6 +174,45 @@ async def test_a_gpu_copies_a_host_array_at_the_call_and_refuses_to_write_it(que
     assert "a global or a closure value" in caught.value.__notes__[0]
 
 
+@pytest.mark.parametrize("kind", [aa.Queue, aa.Scheduler])
+async def test_a_captured_host_array_follows_the_work_that_writes_it(device, kind):
+    table = np.zeros(4)
+    kernel = aa.kernel(lambda i: table[i])
+    async with kind(device) as queue:
+        sources = [queue.full(4, value) for value in (1.0, 2.0)]
+        tasks = []
+        with held(queue):
+            for source in sources:
+                queue.memcpy(table, source)
+                queue.compile(kernel)
+                tasks.append(queue.launch_reduce(kernel, 4))
+        assert await aa.all_of(tasks) == [4, 8]
+
+
+async def test_a_recording_may_not_write_a_host_array_that_the_gpu_copied(queue):
+    if queue.device.kind == "cpu":
+        pytest.skip("its arrays are the host's")
+    table, x = np.zeros(4), queue.zeros(4)
+
+    @aa.kernel
+    def step(i):
+        x[i] = table[i] + 1
+
+    def record():
+        with queue.record():
+            queue.launch(step, 4)
+            queue.memcpy(table, x)
+
+    with pytest.raises(aa.Error, match="copies that only once"):
+        record()
+
+
+async def test_a_captured_masked_array_is_refused(queue):
+    table = np.ma.array([1.0, 2.0], mask=[True, False])
+    with pytest.raises(TypeError, match="mask"):
+        queue.launch_reduce(aa.kernel(lambda i: table[i]), 2)
+
+
 async def test_a_recording_keeps_its_numbers_and_reads_its_arrays_in_each_pass(queue):
     @aa.kernel
     def accumulate(i):

@@ -128,8 +128,10 @@ class CudaBackend(Backend):
         check_aligned(array.owner, array.pointer, whole)
         return array
 
-    def with_host_copies(self, captures: Captures, values: list[Any]) -> list[Any]:
-        return launch.with_host_copies(self, captures, values)
+    def with_host_copies(
+        self, captures: Captures, values: list[Any], is_yet_to_write: Callable[[Array], bool] | None
+    ) -> list[Any]:
+        return launch.with_host_copies(self, captures, values, is_yet_to_write)
 
     def lower_launch(self, config: LaunchConfig) -> Template:
         is_ours = isinstance(config.kernel, Kernel) or config.ops is not None

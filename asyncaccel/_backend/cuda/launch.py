@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -167,15 +168,24 @@ def _place(backend: CudaBackend, extent: Irregular) -> Placed:
     return Placed(_native.pack((on_device,), backend)[1], phases, on_device)
 
 
-def with_host_copies(backend: CudaBackend, captures: Captures, values: list[Any]) -> list[Any]:
+def with_host_copies(
+    backend: CudaBackend,
+    captures: Captures,
+    values: list[Any],
+    is_yet_to_write: Callable[[Array], bool] | None,
+) -> list[Any]:
     """A captured host array is copied in the call; but to the GPU only if its bytes changed."""
 
     def reachable(slot: int, value: Any) -> Any:
+        if type(value) is HostCopy and value.upload is None:
+            value = value.array
         if not is_array(value):
             return value
         array = array_ref(value)
         if array.device is not None or backend.mapped_pointer(array):
             return array.owner
+        if is_yet_to_write is not None and is_yet_to_write(array.owner):
+            return HostCopy(None, array.owner, None)
         present = (array.shape, array.dtype, array.owner.tobytes())
         copy = captures.copies.get((backend, slot))
         if copy is None or copy.original != present or copy.upload.error is not None:
@@ -198,4 +208,6 @@ def _upload(gpu: Gpu, target: Array, source: NDArray[Any]) -> bool:
             arrived = cupy.cuda.Event(block=True, disable_timing=True)
             arrived.record(stream)
             arrived.synchronize()
+            # Destroyed on a thread without a context, they would make one on GPU 0.
+            del stream, arrived
     return True

@@ -50,6 +50,7 @@ class ReplayMethods(BaseQueue):
         complete = False
         try:
             yield target
+            recording.check_copies()
             complete = True
         finally:
             with task_graph.lock:

@@ -12,7 +12,8 @@ from ..._native import check_real
 from ..._task import Executor, Group, HostCall, Operation, Task, futures, graph
 from ..._task.handle import Handle
 from ..._task.progress_thread import progress_thread
-from ..ordering import Order, footprint_of
+from .. import ordering
+from ..ordering import Conflicts, Order, footprint_of
 from .dot import to_dot
 from .nodes import Node, RecordedTask
 from .operation import Replay
@@ -94,6 +95,8 @@ class Recording:
         self._has_marker = False
         self._nodes: list[Node] = []
         self._awaited: dict[Task[Any], None] = {}
+        #: The host arrays that its kernels capture, of which the GPU has copies.
+        self.copied: list[Any] = []
 
     def refuse(self, what: str, cure: str) -> Error:
         return Error(f"{self._group.description} is recording, and {what}; {cure}")
@@ -179,6 +182,19 @@ class Recording:
                 self._nodes.append(node._replace(earlier=earlier, results=results))
             before = tuple(start + position for position in last)
         return MARKER, before
+
+    def check_copies(self) -> None:
+        if not self.copied:
+            return
+        readers: Conflicts[int] = Conflicts()
+        readers.add(0, ordering.footprint(self.copied, ()))
+        for node in self._nodes:
+            if readers.earlier(ordering.footprint((), node.operation.evident_writes())):
+                raise self.refuse(
+                    f"{node.name!r} writes a host array that a kernel captures, though the GPU "
+                    "copies that only once",
+                    "make it a device array, or get it from device.mapped",
+                )
 
     def end(self, target: Graph, *, complete: bool) -> None:
         self._has_ended = True
