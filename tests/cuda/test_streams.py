@@ -11,7 +11,7 @@ from support import add, busy, eventually, run_script, shift_in, turns, warm_up
 import asyncaccel as aa
 from asyncaccel._array import array_ref
 from asyncaccel._backend.cuda import driver, launch
-from asyncaccel._kernel.cuda import kernel_ptx
+from asyncaccel._backend.cuda.modules import load_ptx
 from asyncaccel.testing import held
 
 slow_set = cupy.RawKernel(
@@ -245,12 +245,10 @@ async def test_a_block_shrinks_to_what_the_kernels_registers_allow(gpu, monkeypa
     def hungry(i):
         return i
 
-    def limited(*args):
-        ptx = kernel_ptx(*args)
-        entry = rb"(\.entry[^)]*\))"
-        return ptx._replace(code=re.sub(entry, rb"\1\n.maxntid 512, 1, 1", ptx.code))
+    def limited(state, ptx):
+        return load_ptx(state, re.sub(rb"(\.entry[^)]*\))", rb"\1\n.maxntid 512, 1, 1", ptx))
 
-    monkeypatch.setattr(launch, "kernel_ptx", limited)
+    monkeypatch.setattr(launch, "load_ptx", limited)
     assert await gpu.launch_reduce(hungry, 5000, block=1024) == sum(range(5000))
 
 
