@@ -448,7 +448,7 @@ async def test_mistakes_raise_at_the_call(comm, queue):
 async def test_a_kernel_reduction_refuses_the_same_out_on_any_number_of_ranks(comm, queue):
     x = queue.zeros(4)
     for kind, text, out in [
-        (TypeError, "cannot have dtype float16", queue.zeros(3, np.float16)),
+        (TypeError, "cannot have dtype", queue.zeros(3, "f4,f4")),
         (ValueError, "out= has 2 elements", queue.zeros(2)),
     ]:
         with pytest.raises(kind, match=text):
