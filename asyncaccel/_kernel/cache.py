@@ -66,7 +66,7 @@ def fetch(key: str | None, build: Callable[[], Artefact]) -> Artefact:
 
 def _folder() -> Path:
     if chosen := os.environ.get("ASYNCACCEL_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "asyncaccel")
 
 

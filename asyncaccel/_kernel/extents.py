@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._array import host_values
 from .._native import INDEX_LIMIT, pack
 
 LIMIT = INDEX_LIMIT
@@ -127,13 +128,13 @@ def index_dtype(largest: int) -> type[np.signedinteger[Any]]:
 
 
 def integer_copy(values: ArrayLike, what: str) -> NDArray[Any]:
-    if hasattr(values, "__cuda_array_interface__"):
-        raise TypeError(f"{what} must be a host array; fetch it with `await queue.to_host(array)`")
-    array = np.asarray(values)
+    array = np.asarray(host_values(values, what))
     if array.size and array.dtype.kind not in "iu":
         hint = "; for a mask, pass np.flatnonzero(mask)" if array.dtype.kind == "b" else ""
         raise TypeError(f"{what} must be integers, not {array.dtype}{hint}")
     largest = max(int(array.max()), -int(array.min())) if array.size else 0
+    if array.size and int(array.max()) >= 2**63:
+        raise ValueError(f"{what} must fit in an int64, and {array.max()} does not")
     copy = array.astype(index_dtype(largest), order="C")
     copy.flags.writeable = False
     return copy

@@ -18,6 +18,7 @@ from support import busy
 
 import asyncaccel as aa
 from asyncaccel._array import dlpack
+from asyncaccel._kernel import cache
 from asyncaccel._task import graph
 from asyncaccel.testing import held
 
@@ -522,3 +523,24 @@ def test_a_call_sees_the_host_array_that_an_earlier_copy_fills(queue):
         total = queue.call(lambda: host.sum())
         assert graph.info(total).state == graph.State.HELD
     assert total.wait() == 2
+
+
+async def test_a_kernel_that_stores_whole_records_leaves_the_gaps_of_a_view(queue):
+    source, target = (queue.device.mapped(4, PARTICLE) for _ in range(2))
+    source[:], target[:] = 1, 7
+    await queue.launch(copy_items, 4, source[["x", "v"]], target[["x", "v"]])
+    assert target.tolist() == [(1, 7, 1)] * 4
+
+
+@pytest.mark.parametrize("extent", [aa.Indices, aa.Faces])
+def test_an_extent_refuses_numbers_that_it_would_misread(extent):
+    with pytest.raises(TypeError, match="mask"):
+        extent(np.ma.masked_equal([0, 1], 1))
+    with pytest.raises(ValueError, match="fit in an int64"):
+        extent(np.array([2**63 + 1], np.uint64))
+
+
+def test_the_cache_folder_may_start_at_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ASYNCACCEL_CACHE_DIR", "~/kernels")
+    assert cache._folder() == tmp_path / "kernels"

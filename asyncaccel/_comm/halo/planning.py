@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._array import host_values
 from ..._backend.checks import checked_int
 from ..._kernel.extents import integer_copy
 from .blocks import GridBlock, checked_split
@@ -147,7 +146,7 @@ def _checked_n_owned(n_owned: Any) -> int:
 
 
 def _ids(values: Any, name: str) -> Rows:
-    ids = integer_copy(host_values(values, name), name)
+    ids = integer_copy(values, name)
     if ids.ndim != 1:
         raise ValueError(f"{name} must have shape (n,), not {ids.shape}")
     return ids.astype(np.int64)

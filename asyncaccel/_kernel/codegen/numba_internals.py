@@ -457,6 +457,19 @@ class _Context(CPUContext):  # type: ignore[misc]
             return ours
         return super().cast(builder, value, source, target)
 
+    def pack_value(
+        self, builder: Any, kind: Any, value: Any, pointer: Any, align: Any = None
+    ) -> None:
+        if not isinstance(kind, types.Record):
+            super().pack_value(builder, kind, value, pointer, align)
+            return
+        # Field by field: in a view such as `p[["x", "v"]]`, other fields lie in the gaps.
+        for name in kind.fields:
+            ends = [
+                cgutils.pointer_add(builder, each, kind.offset(name)) for each in (pointer, value)
+            ]
+            cgutils.raw_memmove(builder, *ends, cgutils.intp_t(kind.dtype[name].itemsize), 1)
+
     def subtarget(self, **options: Any) -> Any:
         """For Numba's own functions, which it caches for the whole process."""
         plain = super().subtarget(**options)
