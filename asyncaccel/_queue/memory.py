@@ -17,6 +17,8 @@ from .._task.internal import checkpoint
 from .base import BaseQueue
 from .pending_writes import LateSnapshot
 
+_NUMBERS = (float, int, complex, np.number)
+
 
 class MemoryMethods(BaseQueue):
     def empty(self, shape: Shape, dtype: DTypeLike = float, *, pitched: bool = False) -> Array:
@@ -57,7 +59,7 @@ class MemoryMethods(BaseQueue):
         return self._initialised(*self._backend.full(self._executor, checked_shape(shape), item))
 
     def _check_fill_value(self, value: object) -> None:
-        if not isinstance(value, int | float | complex | np.number):
+        if not isinstance(value, _NUMBERS):
             self._check_not_pending(value, "a fill reads its value", "fill in a kernel")
 
     def _check_can_allocate(self) -> None:
