@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from contextlib import suppress
 from contextvars import ContextVar
@@ -50,10 +51,19 @@ def placement() -> Placement:
         return known
     for rank, size in _LAUNCHER_VARIABLES:
         if (node_rank := getenv(rank)) is not None:
-            # Slurm writes "4(x2),3" for several nodes.
-            count = os.environ.get(size, "1").split("(")[0].split(",")[0]
-            return Placement(int(node_rank), int(count))
+            return Placement(int(node_rank), _count_on_this_node(os.environ.get(size, "1")))
+    if (node_rank := getenv("FLUX_TASK_LOCAL_ID")) is not None:  # Flux tells no local size
+        tasks, nodes = (int(os.environ.get(f"FLUX_JOB_{each}", 1)) for each in ("SIZE", "NNODES"))
+        return Placement(int(node_rank), max(ceil(tasks / nodes), int(node_rank) + 1))
     return _ALONE
+
+
+def _count_on_this_node(counts: str) -> int:
+    """Slurm lists those of all nodes: "4(x2),3" is four on each of two, and three on the third."""
+    node = int(os.environ.get("SLURM_NODEID", 0))
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    by_node = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))] or [1]
+    return by_node[min(node, len(by_node) - 1)]
 
 
 def launched_size() -> int | None:

@@ -138,3 +138,19 @@ def test_parallel_kernels_of_two_queues_need_no_thread_safe_numba_layer():
             print((queue.to_host(x).wait() == 100).all())
     """
     assert run_script(program).split() == ["True", "True"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("SLURM_LOCALID=5 SLURM_NODEID=1 SLURM_STEP_TASKS_PER_NODE=2,6", (5, 6)),
+        ("SLURM_LOCALID=1 SLURM_NODEID=1 SLURM_STEP_TASKS_PER_NODE=4(x2),3", (1, 4)),
+        ("SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=4(x2),3", (1, 3)),
+        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 SLURM_NODEID=3", (1, 2)),
+        ("FLUX_TASK_LOCAL_ID=2 FLUX_JOB_SIZE=8 FLUX_JOB_NNODES=2", (2, 4)),
+    ],
+)
+def test_a_rank_finds_its_place_on_its_own_node(monkeypatch, variables, expected):
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    assert placement.placement()[:2] == expected

@@ -75,6 +75,26 @@ async def test_exhausting_the_device_leaves_the_queue_usable(gpu):
     assert (await gpu.to_host(gpu.full(1, 2))).tolist() == [2]
 
 
+def test_running_into_the_limit_of_cupys_pool_names_it(gpu):
+    pool = cupy.get_default_memory_pool()
+    with cupy.cuda.Device(gpu.device.index):
+        pool.set_limit(2**20)
+        try:
+            with pytest.raises(MemoryError, match="limit of 1,048,576"):
+                gpu.empty(2**29, np.uint8)
+        finally:
+            pool.set_limit(0)
+
+
+def test_a_driver_without_memory_to_start_in_leaves_the_cpu(cudasim):
+    program = f"""
+        import cudasim
+        cudasim.fail_next("cuInit", {OUT_OF_MEMORY})
+        print(aa.device())
+    """
+    assert run_script(program, "").split() == ["cpu"]
+
+
 def test_running_out_of_memory_without_a_pool_is_a_memory_error(gpu):
     def unpooled(size):
         return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)

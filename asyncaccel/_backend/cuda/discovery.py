@@ -18,6 +18,11 @@ def find_backends() -> list[Backend]:
         raise DeviceError(f"CUDA's packages are missing ({error}); {_INSTALL}") from None
     except DeviceError:
         raise
+    except MemoryError:
+        raise DeviceError(
+            "the driver found no memory to start in; a limit on the address space, such as "
+            "`ulimit -v`, may be too low"
+        ) from None
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
         raise DeviceError(f"no NVIDIA driver was found ({reason})") from None

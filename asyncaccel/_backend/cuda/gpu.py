@@ -165,9 +165,12 @@ class Gpu(_native.Context):
                 if not last_try:
                     self.trim()  # each pool frees only its own cache
         free, total, used, _ = self.memory_info()
+        with self.current():
+            limit = cupy.get_default_memory_pool().get_limit()
         raise MemoryError(
             f"cannot allocate {size:,} bytes for shape {shape} of {dtype} on cuda:{self.index}: "
             f"{free:,} of {total:,} are free, and arrays of this process hold {used:,}"
+            + (f"; CuPy's pool has a limit of {limit:,}, which set_limit raises" if limit else "")
         )
 
 
