@@ -39,7 +39,8 @@ extensions = [
 setup(
     ext_modules=cythonize(
         extensions,
-        build_dir="build",
+        # The C depends on NumPy's declarations, and one checkout is built for several Pythons.
+        build_dir=f"build/numpy-{numpy.__version__}",
         compiler_directives={"language_level": 3, "auto_pickle": False, "binding": False},
     )
 )
