@@ -47,6 +47,9 @@ class Batcher(Generic[T, R]):
 
     One batch at a time waits for a loan, and is cut only when it has that. So batches grow by
     themselves while the devices are busy.
+
+    Callers that have loans of their own, as the items of a map do, may have all that there are.
+    While any such waits, one batch runs even if no queue is free.
     """
 
     def __init__(
@@ -63,6 +66,10 @@ class Batcher(Generic[T, R]):
         self._waiting: OrderedDict[_Call[T, R], None] = OrderedDict()
         #: Around the batch that is waiting for its loan, if one is.
         self._uncut: anyio.CancelScope | None = None
+        self._overdraws = False
+        self._running = 0
+        #: The unanswered calls whose callers have a loan.
+        self._borrowers: set[_Call[T, R]] = set()
         self._news = Change()
         self._background: Background | None = None
         self._is_closed = False
@@ -107,7 +114,9 @@ class Batcher(Generic[T, R]):
         due = anyio.current_time() + self._max_delay if self._max_delay else -inf
         call: _Call[T, R] = _Call(item, due)
         waiting[call] = None
-        if len(waiting) in (1, self._max_size):
+        if is_borrower := self._lender.has_lent_to_caller():
+            self._borrowers.add(call)
+        if is_borrower or len(waiting) in (1, self._max_size):
             self._news.notify()
         try:
             await call.answered.wait()
@@ -117,6 +126,8 @@ class Batcher(Generic[T, R]):
             if not waiting and self._uncut is not None:
                 self._uncut.cancel()
             raise
+        finally:
+            self._borrowers.discard(call)
         return call.take()
 
     def _due(self) -> float:
@@ -128,11 +139,14 @@ class Batcher(Generic[T, R]):
 
     async def _start_batches(self, group: TaskGroup) -> None:
         while self._waiting or not self._is_closed:
+            must_run = not self._running and any(call in self._waiting for call in self._borrowers)
+            if must_run and self._uncut is not None and not self._overdraws:
+                self._uncut.cancel()  # to ask again
             due = inf if self._uncut is not None else self._due()
             if due == inf:
                 await self._news.wait()
             elif due <= anyio.current_time():
-                self._uncut = anyio.CancelScope()
+                self._uncut, self._overdraws = anyio.CancelScope(), must_run
                 group.start_soon(self._run_batch, self._uncut)
             else:
                 with anyio.CancelScope(deadline=due):
@@ -142,12 +156,18 @@ class Batcher(Generic[T, R]):
         calls: list[_Call[T, R]] = []
         try:
             with scope:
-                async with Loan(self._lender) as queue:
+                async with Loan(self._lender, overdraws=self._overdraws) as queue:
                     # Callers may have left during the wait, and the others may not be due.
                     if scope.cancel_called or self._due() > anyio.current_time():
                         return
                     calls = self._cut()
-                    entries = await self._fn(queue, [call.item for call in calls])
+                    self._running += 1
+                    try:
+                        entries = await self._fn(queue, [call.item for call in calls])
+                    finally:
+                        self._running -= 1
+                        if self._borrowers:
+                            self._news.notify()
                 _answer(calls, entries)
         except failures() as error:
             if not is_cancelled(error):

@@ -83,6 +83,13 @@ class Ledger:
                 f"(max_waiting={limit}); try again later"
             )
 
+    def overdraw(self, claim: Claim) -> None:
+        """Grant the claim now, whatever is lent."""
+        if working := self.working():
+            self._grant(claim, min(working, key=attrgetter("lent")))
+        else:
+            claim.refusal = self.fault_error()
+
     def release(self, claim: Claim) -> None:
         """Give up the claim's loan, or its place in line."""
         if (account := claim.account) is not None:

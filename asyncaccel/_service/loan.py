@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextvars import ContextVar
 from types import TracebackType
 
 import anyio
@@ -17,6 +18,9 @@ from .ledger import Claim, Ledger
 #: What a stream has cannot be withdrawn, so a cancelled loan waits for up to so many tasks. The
 #: device is given more when half have ended, and must not run dry while the loop gets round to it.
 TASKS_IN_FLIGHT = 4
+
+#: The claims of this task, and of those that started it. Some may have been released since.
+_granted: ContextVar[tuple[Claim, ...]] = ContextVar("granted", default=())
 
 
 class Lender:
@@ -42,6 +46,10 @@ class Lender:
             raise Error("the pool is not open; use it as `async with aa.Pool() as pool:`")
         if self._thread != threading.get_ident():
             raise Error("the pool belongs to another thread's event loop; give each loop its own")
+
+    def has_lent_to_caller(self) -> bool:
+        claims = _granted.get()
+        return bool(claims) and any(claim.account in self.ledger.accounts for claim in claims)
 
     def checked_reserve(self, reserve: int) -> int:
         reserve, memory = checked_int(reserve, "reserve", 0), self.ledger.memory
@@ -113,10 +121,12 @@ class Loan:
         name: str | None = None,
         abandon_on_cancel: bool = False,
         may_overload: bool = False,
+        overdraws: bool = False,
     ) -> None:
         self._lender, self._reserve = lender, lender.checked_reserve(reserve)
         self._device, self._priority, self._name = device, priority, name
         self._abandon_on_cancel, self._may_overload = abandon_on_cancel, may_overload
+        self._overdraws = overdraws
         self._claim: Claim | None = None
 
     async def __aenter__(self) -> Queue:
@@ -125,7 +135,10 @@ class Loan:
             raise Error("a loan can be entered only once; call pool.queue() for each block")
         claim = self._claim = Claim(self._device, self._reserve, self._priority)
         try:
-            self._lender.ledger.add(claim, may_overload=self._may_overload)
+            if self._overdraws:
+                self._lender.ledger.overdraw(claim)
+            else:
+                self._lender.ledger.add(claim, may_overload=self._may_overload)
             while claim.is_waiting:
                 await claim.answered.wait()
             if claim.refusal is not None:
@@ -138,6 +151,7 @@ class Loan:
                 priority=self._priority,
                 max_in_flight=TASKS_IN_FLIGHT,
             )
+            _granted.set((claim, *[each for each in _granted.get() if each.account]))
             return self._queue
         except BaseException:
             claim.refusal = None  # a cycle through its traceback would keep the caller's arrays

@@ -1,5 +1,6 @@
 import asyncio
 import math
+from contextlib import asynccontextmanager
 
 import anyio
 import numpy as np
@@ -28,6 +29,22 @@ class Echo:
         return None if "nothing" in items else items[1:] if "short" in items else items
 
 
+@asynccontextmanager
+async def lent_elsewhere(pool):
+    """A loan that the block's coroutines have no part in."""
+    left = anyio.Event()
+
+    async def hold(task_status):
+        async with pool.queue():
+            task_status.started()
+            await left.wait()
+
+    async with anyio.create_task_group() as group:
+        await group.start(hold)
+        yield
+        left.set()
+
+
 async def results_of(callers):
     return [await caller.result() for caller in callers]
 
@@ -52,7 +69,7 @@ async def test_each_caller_gets_its_own_row(device):
 async def test_a_batch_is_cut_only_when_a_loan_is_free():
     fn = Echo()
     async with aa.Pool("cpu", queues=1) as pool, pool.batcher(fn, max_size=3) as submit:
-        async with spawning() as spawn, pool.queue():
+        async with spawning() as spawn, lent_elsewhere(pool):
             callers = [await spawn(submit, k) for k in range(6)]
             await callers[1].cancel()
             assert fn.batches == []
@@ -132,7 +149,7 @@ async def test_a_caller_leaves_a_running_batch_at_once_and_no_failure_is_lost(ca
 @on_every_loop
 async def test_a_batch_whose_callers_have_left_gives_up_its_place_in_line():
     fn = Echo()
-    async with aa.Pool("cpu", queues=1) as pool, pool.queue(), spawning() as spawn:
+    async with aa.Pool("cpu", queues=1) as pool, lent_elsewhere(pool), spawning() as spawn:
         async with pool.batcher(fn, max_size=2) as submit:
             caller = await spawn(submit, 0)
             assert pool.statistics().waiting == 1
@@ -181,3 +198,40 @@ async def test_an_exception_in_the_block_stops_the_batches_and_tells_their_calle
         assert pool.statistics() == (0, 0, 0)
         await settle()
         assert [type(caller.outcome) for caller in callers] == [aa.ClosedError] * 3
+
+
+@on_every_loop
+async def test_callers_that_have_every_loan_still_get_their_batch():
+    async def through_the_batcher(queue, item):
+        return await submit(item)
+
+    async with (
+        aa.Pool("cpu", queues=2) as pool,
+        pool.batcher(Echo(), max_size=2) as submit,
+        pool.map(through_the_batcher, range(9)) as results,
+    ):
+        assert [each async for each in results] == list(range(9))
+
+
+@on_every_loop
+async def test_a_batch_that_waits_for_a_loan_runs_once_its_holder_joins():
+    echo = Echo()
+    async with (
+        aa.Pool("cpu", queues=1) as pool,
+        pool.batcher(echo, max_size=2) as submit,
+        spawning() as spawn,
+    ):
+        has_loan, joins = anyio.Event(), anyio.Event()
+
+        async def holder():
+            async with pool.queue():
+                has_loan.set()
+                await joins.wait()
+                return await submit("holder")
+
+        callers = [await spawn(holder)]
+        await has_loan.wait()
+        callers.append(await spawn(submit, "other"))
+        assert not echo.batches
+        joins.set()
+        assert await results_of(callers) == ["holder", "other"]
