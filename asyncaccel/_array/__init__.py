@@ -1,7 +1,7 @@
 """Arrays of any library: describing them, and what memory they share."""
 
 from .._native import ArrayRef, Declared, array_ref, region_of
-from .declared import Reach, arrays_in, operands_in, reach_of, undeclared
+from .declared import Reach, arrays_in, operands_in, reach_of, stand_in_for, undeclared
 from .layout import View
 from .platforms import Array, as_array, host_values, is_array, register_platform
 
@@ -20,5 +20,6 @@ __all__ = [
     "reach_of",
     "region_of",
     "register_platform",
+    "stand_in_for",
     "undeclared",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .._native import Declared, split_operands
 from .platforms import is_array
-from .search import PLAIN, arrays_reached
+from .search import PLAIN, SEARCH_LIMIT, arrays_reached
 
 #: Deeper lists are not searched here, which also ends the search of a list that contains itself.
 _MAX_DEPTH = 8
@@ -24,6 +25,8 @@ class Reach(NamedTuple):
     indirect: list[Any]
     #: False if there may be any others.
     is_complete: bool
+    #: The objects in which it could replace an array that it may write, as `self.u = new` does.
+    holders: list[object]
 
 
 def operands_in(values: Sequence[Any]) -> list[Any]:
@@ -45,7 +48,7 @@ def _sort(values: Sequence[Any], operands: list[Any], others: list[Any], depth: 
             _sort(value, operands, others, depth - 1)
         elif kind is np.ndarray or kind is Declared or is_array(value):
             operands.append(value)
-            if kind is np.ndarray and value.dtype.kind == "O":
+            if value.dtype.kind == "O" if kind is np.ndarray else kind.__dictoffset__:
                 others.append(value)
         else:
             others.append(value)
@@ -56,18 +59,35 @@ def arrays_in(values: Sequence[Any]) -> Iterator[Any]:
     return map(undeclared, operands_in(values))
 
 
-def reach_of(function: object, args: Sequence[Any], *, named_only: bool = False) -> Reach:
+def reach_of(
+    function: object, args: Sequence[Any], *, named_only: bool = False, limit: int = SEARCH_LIMIT
+) -> Reach:
     """What `function(*args)` reads, and what it may write. See `arrays_reached`."""
     operands: list[Any] = []
     others = [function]
     _sort(args, operands, others, _MAX_DEPTH)
     reads, writes = _split(operands)
-    if not (reached := arrays_reached(others, named_only=named_only)):
-        return Reach(reads, writes, [], reached is not None)
+    found = arrays_reached(others, named_only, limit)
+    holders: list[object] = [each for each in args if type(each) is list and _has_writable(each)]
+    if not found.arrays:
+        return Reach(reads, writes, [], found.is_complete, holders)
     # What is declared about an argument holds however the function gets at that array.
     given = {id(undeclared(each)) for each in operands}
-    more_reads, more_writes = _split([each for each in reached if id(each) not in given])
-    return Reach(reads + more_reads, writes + more_writes, more_reads + more_writes, True)
+    more_reads, more_writes = _split([each for each in found.arrays if id(each) not in given])
+    holders += found.holders_of(more_writes)
+    indirect = more_reads + more_writes
+    return Reach(reads + more_reads, writes + more_writes, indirect, found.is_complete, holders)
+
+
+def _has_writable(values: list[Any]) -> bool:
+    return any(
+        type(each) is not Declared and not _is_read_only(each) for each in operands_in(values)
+    )
+
+
+def stand_in_for(holder: object) -> Any:
+    """An array that is never read, at an object's address, so that tasks can conflict on that."""
+    return np.frombuffer(memoryview(ctypes.c_char.from_address(id(holder))), np.uint8)
 
 
 def _split(operands: list[Any]) -> tuple[list[Any], list[Any]]:

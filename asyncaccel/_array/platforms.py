@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import UserList, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -55,6 +56,8 @@ def as_array(value: object, role: str = "the argument") -> Array:
 
 def host_values(values: object, role: str) -> Any:
     """What to give `numpy.array`, for a call that takes lists and scalars as well as arrays."""
+    if isinstance(values, deque | UserList):
+        values = list(values)
     if isinstance(values, list | tuple):
         # NumPy drops the masks of a list's items too.
         if all(issubclass(kind, SCALARS) for kind in set(map(type, values))):

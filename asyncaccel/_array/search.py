@@ -16,13 +16,13 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from enum import Enum, auto
-from functools import lru_cache
-from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from functools import lru_cache, partial
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._native import Declared, has_buffer
+from .._native import Declared, TaskState, has_buffer, info
 from .platforms import PROTOCOLS, SCALARS
 
 #: The most references that one search follows, which bounds what it adds to a submission.
@@ -30,6 +30,19 @@ SEARCH_LIMIT = 10_000
 
 PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _CONTAINERS = frozenset({tuple, list, dict, set, frozenset, deque})
+_FIXED = (tuple, frozenset, FunctionType, MethodType, type(len), partial)
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_SPECIAL_METHODS = (
+    "call wrapped getitem setitem delitem missing contains len iter next reversed enter exit "
+    "aenter aexit aiter anext await getattr setattr array float neg abs"
+)
+#: Code uses these without naming them. `_arr` is the array of a pointer from `ndarray.ctypes`.
+_IMPLICIT_NAMES = frozenset(
+    {"_arr"}
+    | {f"__{name}__" for name in _SPECIAL_METHODS.split()}
+    | {f"__{prefix}{name}__" for prefix in ("", "r", "i") for name in _OPERATORS.split()}
+)
+_REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict"})
 _EMPTY_CLASSES = (*SCALARS, type, ModuleType, CodeType, FrameType, queue.Queue, asyncio.Queue)
 #: Their objects are shared in order to coordinate tasks, which must then be able to run at once.
 _COORDINATING = tuple(
@@ -59,6 +72,7 @@ class _Kind(Enum):
     EMPTY = auto()
     ARRAY = auto()
     FUNCTION = auto()
+    TASK = auto()
     OBJECT = auto()
     UNSEARCHABLE = auto()
 
@@ -67,80 +81,118 @@ class _PastLimit(Exception):
     pass
 
 
-def arrays_reached(roots: Iterable[object], *, named_only: bool = False) -> list[Any] | None:
-    """The arrays and `Declared`s that `roots` lead to; None if not all could be searched.
+class Found(NamedTuple):
+    #: With the `Declared`s.
+    arrays: list[Any]
+    #: False if there may be others.
+    is_complete: bool
+    #: For the id of each object on the way, those that led to it.
+    parents: dict[int, list[object]]
 
-    With `named_only`, an attribute counts only if some code on the way names it.
-    """
-    try:
-        return _Search(named_only).run(roots)
-    except _PastLimit:
-        return None
+    def holders_of(self, arrays: Iterable[object]) -> list[object]:
+        """The objects through which they were reached, in which others could take their place."""
+        seen: dict[int, object] = {}
+        stack = list(arrays)
+        while stack:
+            for parent in self.parents.get(id(stack.pop()), ()):
+                if id(parent) not in seen:
+                    seen[id(parent)] = parent
+                    stack.append(parent)
+        return [each for each in seen.values() if not issubclass(type(each), _FIXED)]
+
+
+def arrays_reached(roots: Iterable[object], named_only: bool, limit: int) -> Found:
+    """With `named_only`, an attribute counts only if some code on the way may name it."""
+    return _Search(named_only, limit).run(roots)
 
 
 class _Search:
-    def __init__(self, named_only: bool) -> None:
-        self._named_only, self._room = named_only, SEARCH_LIMIT
+    def __init__(self, named_only: bool, limit: int) -> None:
+        self._named_only, self._room = named_only, limit
         self._stack: list[Any] = []
-        self._names = {"__call__", "__wrapped__"}
+        self._parents: dict[int, list[object]] = {}
+        self._names = set(_IMPLICIT_NAMES)
+        #: Some code chooses attributes at run time, so it may use any.
+        self._names_all = False
         #: What counts as soon as some code is found to use its name.
         self._unnamed: defaultdict[str, list[object]] = defaultdict(list)
         self._classes: set[type] = set()
 
-    def run(self, roots: Iterable[object]) -> list[Any]:
+    def run(self, roots: Iterable[object]) -> Found:
         found: list[Any] = []
         seen: dict[int, object] = {}  # keeps them alive, so that no id is used twice
-        self._push(list(roots))
-        while self._stack:
-            value = self._stack.pop()
-            its_class: type = type(value)
-            if id(value) in seen or (kind := _kind_of(its_class)) is _Kind.EMPTY:
-                continue
-            seen[id(value)] = value
-            if kind is _Kind.FUNCTION:
-                self._enter_function(value)
-            elif kind is _Kind.UNSEARCHABLE:
-                raise _PastLimit
-            elif kind is _Kind.ARRAY or has_buffer(value):
-                found.append(value)
-                self._enter_array(value)
-            else:
-                self._enter_object(value, found)
-        return found
+        is_complete = True
+        self._stack += roots
+        try:
+            while self._stack:
+                value = self._stack.pop()
+                its_class: type = type(value)
+                if id(value) in seen or (kind := _kind_of(its_class)) is _Kind.EMPTY:
+                    continue
+                seen[id(value)] = value
+                if kind is _Kind.FUNCTION:
+                    self._enter_function(value)
+                elif kind is _Kind.TASK:
+                    self._enter_task(value)
+                elif kind is _Kind.UNSEARCHABLE:
+                    is_complete = False
+                elif kind is _Kind.ARRAY or has_buffer(value):
+                    found.append(value)
+                    self._enter_array(value)
+                else:
+                    self._enter_object(value, found)
+        except _PastLimit:
+            is_complete = False
+        return Found(found, is_complete, self._parents)
 
     def _spend(self, count: int) -> None:
         if count > self._room:
             raise _PastLimit
         self._room -= count
 
-    def _push(self, values: list[Any]) -> None:
+    def _push(self, values: list[Any], holder: object = None) -> None:
         self._spend(len(values))
         if not PLAIN.issuperset(map(type, values)):
             self._stack += values
+            for value in values if holder is not None and not self._named_only else ():
+                self._parents.setdefault(id(value), []).append(holder)
 
     def _push_if_named(self, members: dict[str, Any]) -> None:
         for name, value in members.items():
-            if name in self._names:
+            if name in self._names or self._names_all:
                 self._push([value])
             else:
                 self._unnamed[name].append(value)
 
     def _enter_function(self, function: FunctionType) -> None:
         defaults = function.__defaults__, function.__kwdefaults__
-        self._push([*(function.__closure__ or ()), *filter(None, (*defaults, vars(function)))])
+        self._push(
+            [*(function.__closure__ or ()), *filter(None, (*defaults, vars(function)))], function
+        )
         scope = function.__globals__
         if not _is_library(scope.get("__name__")):
             global_names, names = _names_in(function.__code__)
-            self._push([scope.get(name) for name in global_names])
+            for name in global_names:
+                its_class: type = type(value := scope.get(name))
+                if _kind_of(its_class) is not _Kind.EMPTY:
+                    self._push([value], name)  # interned, so one object stands for the global
             self._names |= names
-            for name in self._unnamed.keys() & names:
+            self._names_all |= not names.isdisjoint(_REFLECTION)
+            for name in list(self._unnamed) if self._names_all else self._unnamed.keys() & names:
                 self._push(self._unnamed.pop(name))
 
+    def _enter_task(self, task: Any) -> None:
+        facts = info(task)
+        if facts.is_resolved and facts.failure is None:
+            self._push([facts.value])
+        elif not facts.is_resolved and facts.operation is not None:
+            self._push(list(facts.operation.result_arrays()))
+
     def _enter_array(self, array: Any) -> None:
-        # What else a NumPy array refers to is the whole that it is a view of.
-        if not issubclass(type(array), np.ndarray | np.void):
-            self._push_if_named(_attributes(array))
-        elif array.dtype.kind == "O":
+        # What else an array refers to is the whole that it is a view of.
+        if attributes := _attributes(array):
+            self._push_if_named(attributes)
+        if issubclass(type(array), np.ndarray) and array.dtype.kind == "O":
             self._spend(array.size)
             self._stack += np.asarray(array).flat
 
@@ -149,7 +201,9 @@ class _Search:
         if kind in _CONTAINERS:
             if len(value) > self._room:  # before any time goes into listing them
                 raise _PastLimit
-            return self._push(gc.get_referents(value))
+            return self._push(gc.get_referents(value), value)
+        if kind is np.flatiter:
+            return self._push([value.base])
         if issubclass(kind, weakref.ref):
             return self._push([weakref.ref.__call__(value)])
         attributes = _attributes(value)
@@ -166,7 +220,7 @@ class _Search:
             self._push_if_named(attributes)
             listed = {id(object.__getattribute__(value, "__dict__")), *map(id, attributes.values())}
             referents = [each for each in referents if id(each) not in listed]
-        return self._push(referents)
+        return self._push(referents, value)
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -186,6 +240,8 @@ def _is_library(module: object) -> bool:
 def _kind_of(kind: type) -> _Kind:
     if kind is FunctionType:
         return _Kind.FUNCTION
+    if issubclass(kind, TaskState):
+        return _Kind.TASK
     if issubclass(kind, Declared | np.void):  # a record is a view of its array
         return _Kind.ARRAY
     if issubclass(kind, _EMPTY_CLASSES) or kind in PLAIN:

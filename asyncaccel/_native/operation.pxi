@@ -73,6 +73,14 @@ cdef class Operation:
         """Those of its `accesses` that a function merely could reach, as through a closure."""
         return ()
 
+    def holders(self):
+        """Those of its writes that stand for objects in which it may replace an array."""
+        return ()
+
+    def new_arrays(self):
+        """Once it has ended, the arrays that have come into its `holders`."""
+        return ()
+
     def evident_writes(self):
         """What it may write, without the attributes that no code of its function names."""
         return self.accesses()[1]

@@ -130,7 +130,7 @@ class BaseQueue(Submitter, Handle, ABC):
     def _check_not_pending(self, value: object, reading: str, cure: str) -> None:
         """For a value that is read in the call, and so ahead of the queue's order."""
         if self._group.pending:
-            reads, writes, _, _ = reach_of(None, (value,))
+            reads, writes, *_ = reach_of(None, (value,))
             if (reads or writes) and (writers := self._writers_of(reads + writes)):
                 raise Error(
                     f"{reading} at the call, and {graph.describe(writers[0])} has yet to end and "

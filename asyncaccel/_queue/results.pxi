@@ -1,4 +1,4 @@
-# Ordering the functions that get arrays as the results of other tasks.
+# Ordering the functions that get arrays as the results of other tasks, or from earlier functions.
 
 
 @cython.final
@@ -42,6 +42,16 @@ cdef class Results:
                 follow(task, tuple([each for each in rivals if not info(each).blocking_failure]))
                 if not facts.is_detached:
                     self.conflicts.add(task, regions)
+
+    cdef pass_on(self, task, operation):
+        """After `self.u = new`, the pending functions of that object will use the new array."""
+        pending = self.conflicts.earlier(footprint((), operation.holders()))
+        heirs = [each for each in pending if each is not task and not info(each).is_resolved]
+        for array in operation.new_arrays() if heirs else ():
+            regions = footprint((), (array,))
+            if not self.conflicts.earlier(regions):  # or else it is no new array
+                for heir in heirs:
+                    self.conflicts.add(heir, regions)
 
 
 cdef dict footprint_of_result(task):

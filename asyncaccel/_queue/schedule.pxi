@@ -57,7 +57,10 @@ cdef class Schedule:
     def settled(self, task):
         if self.has_several_executors:
             self.pool.retire(task)
-        failure = info(task).blocking_failure
+        facts = info(task)
+        if self.order.infer and facts.operation is not None and facts.operation.holders():
+            self.results.pass_on(task, facts.operation)
+        failure = facts.blocking_failure
         if failure is None or failure.seen:
             self.forget(task)
         else:

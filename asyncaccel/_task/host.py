@@ -13,7 +13,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from .._array import Reach, reach_of, undeclared
+from .._array import Reach, reach_of, stand_in_for, undeclared
 from .._errors import ClosedError, DependencyError, Error, TaskCancelled
 from .._native import Operation, Withdrawal
 from . import callers, graph
@@ -23,6 +23,9 @@ from .progress_thread import progress_thread
 from .task import Task
 from .threads import host_threads
 
+#: A search for what a function may write has no safe answer to give up with: reading an array
+#: too late is as wrong as reading it too early. So it goes much further than the Scheduler's.
+_WRITERS_LIMIT = 1_000_000
 _LOOP_CLOSED = "the event loop that submitted this task is closed"
 _LOOP_CANCELLED = "its event loop cancelled the coroutine"
 
@@ -31,6 +34,7 @@ class HostCall(Operation):
     """Calls a function on a host thread. A Task among the arguments stands for its result."""
 
     _reach: Reach | None = None
+    _holders: Sequence[Any] = ()
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...] = ()) -> None:
         self.function = function
@@ -45,10 +49,19 @@ class HostCall(Operation):
         return str(getattr(function, "__name__", type(function).__name__))
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        return self._search()[:2]
+        reach = self._search()
+        return reach.reads, [*reach.writes, *self._holders]
+
+    def holders(self) -> Sequence[Any]:
+        self._search()
+        return self._holders
+
+    def new_arrays(self) -> Sequence[Any]:
+        known = set(map(id, self._search().writes))
+        return [each for each in reach_of(self.function, self.args).writes if id(each) not in known]
 
     def indirect_arrays(self) -> Sequence[Any]:
-        return self._search().indirect
+        return [*self._search().indirect, *self._holders]
 
     @property
     def has_unknown_accesses(self) -> bool:  # type: ignore[override]
@@ -59,12 +72,13 @@ class HostCall(Operation):
         if self._reach is None:
             is_ours = self.is_copy  # and then `accesses` is overridden
             self._reach = reach_of(None, ()) if is_ours else reach_of(self.function, self.args)
+            self._holders = [stand_in_for(each) for each in self._reach.holders]
         return self._reach
 
     def evident_writes(self) -> Sequence[Any]:
         if self.is_copy:
             return self.accesses()[1]
-        return reach_of(self.function, self.args, named_only=True).writes
+        return reach_of(self.function, self.args, named_only=True, limit=_WRITERS_LIMIT).writes
 
     def task_arguments(self) -> Sequence[Task[Any]]:
         return [arg for arg in self.args if isinstance(arg, Task)]

@@ -8,6 +8,7 @@ import mmap
 import pickle
 import sys
 import tempfile
+from collections import deque
 from functools import partial
 from typing import NamedTuple
 
@@ -544,3 +545,8 @@ def test_the_cache_folder_may_start_at_home(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("ASYNCACCEL_CACHE_DIR", "~/kernels")
     assert cache._folder() == tmp_path / "kernels"
+
+
+def test_a_deque_of_masked_arrays_is_refused_as_a_list_is(queue):
+    with pytest.raises(TypeError, match="mask"):
+        queue.to_device(deque([np.ma.masked_equal([0, 1], 1)]))

@@ -194,7 +194,7 @@ def test_a_function_gets_the_very_arrays_and_lists_that_were_declared(queue):
 def test_a_function_may_write_whatever_is_neither_declared_nor_read_only(queue):
     frozen, circular = np.broadcast_to(1.0, 5), []
     circular.append(circular)
-    args = aa.read(np.zeros(1)), [np.zeros(2), (np.zeros(3),)], frozen, np.ndarray, circular
+    args = aa.read(np.zeros(1)), (np.zeros(2), (np.zeros(3),)), frozen, np.ndarray, circular
     found = accesses_of(lambda: queue.host_task(lambda *_: None, *args), queue)
     assert found == [[(1,), (5,)], [(2,), (3,)]]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import ctypes
 import dataclasses
 import functools
 import logging
@@ -49,6 +50,22 @@ class Config(dict):
     __getattr__ = dict.__getitem__
 
 
+class Indexed:
+    def __getitem__(self, index):
+        return shared.sum()
+
+
+def with_attribute(u):
+    array = np.zeros(1).view(type("Labelled", (np.ndarray,), {}))
+    array.u = u
+    return array
+
+
+def giving(u):
+    with aa.Queue("cpu") as other:
+        return other.host_task(lambda: u)
+
+
 def total_of_global():
     return shared.sum()
 
@@ -87,6 +104,11 @@ ROUTES = {
     "global of a helper": lambda u: (lambda: total_of_global(),),
     "global of a cached helper": lambda u: (functools.cache(total_of_global),),
     "global of a property": lambda u: (State(None).total_of_global,),
+    "global of a special method": lambda u: (lambda each: each[0], Indexed()),
+    "attribute of a subclass": lambda u: (State.total, with_attribute(u)),
+    "flat iterator": lambda u: (sum, u.flat),
+    "pointer": lambda u: (lambda p: sum(p[:4]), u.ctypes.data_as(ctypes.POINTER(ctypes.c_double))),
+    "task in a list": lambda u: (lambda tasks: tasks[0].result().sum(), [giving(u)]),
     "past the limit": lambda u: (lambda d: d[0].sum(), dict.fromkeys(range(SEARCH_LIMIT + 1), u)),
 }
 
@@ -197,3 +219,81 @@ def test_the_race_checker_needs_one_task_to_be_given_the_array():
         b.host_task(state.total)
         with aa.Queue("cpu") as c, pytest.raises(aa.RaceError, match="'total'"):
             c.fill(state.u, 1)
+
+
+def rebinding(kind):
+    """A function that replaces an array, its arguments, and what gives the present array."""
+    u = np.zeros(2)
+    state, fields, items = State(u), {"u": u}, [u]
+
+    def attribute():
+        state.u = state.u + 1
+
+    def item(holder, key):
+        holder[key] = holder[key] + 1
+
+    def cell():
+        nonlocal u
+        u = u + 1
+
+    def in_module():
+        global shared
+        shared = shared + 1
+
+    return {
+        "attribute": ((attribute,), lambda: state.u),
+        "dict": ((item, fields, "u"), lambda: fields["u"]),
+        "list": ((item, items, 0), lambda: items[0]),
+        "cell": ((cell,), lambda: u),
+        "global": ((in_module,), lambda: shared),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["attribute", "dict", "list", "cell", "global"])
+def test_functions_keep_their_order_when_they_replace_an_array(scheduler, kind, monkeypatch):
+    monkeypatch.setitem(globals(), "shared", np.zeros(2))
+    call, present = rebinding(kind)
+    gate = threading.Event()
+    with aa.Queue("cpu") as other:
+        try:
+            with held(scheduler):
+                first = scheduler.host_task(*call)
+                second = scheduler.host_task(*call, after=other.host_task(gate.wait))
+            first.wait()
+            assert follows(scheduler.fill(present(), 5), second)
+            third = scheduler.host_task(*call)
+            assert follows(third, second)
+        finally:
+            gate.set()
+    third.wait()
+    assert present().tolist() == [3, 3]
+
+
+class Loader:
+    def __init__(self):
+        self.buffer, self.files = np.zeros(2), ["name"] * 2 * SEARCH_LIMIT
+
+    def read(self):
+        self.buffer[:] = 7 if self.files else 0
+
+    def read_field(self, name):
+        getattr(self, name)[:] = 7
+
+    def __setitem__(self, index, value):
+        self.buffer[index] = value
+
+
+def set_all(target):
+    target[:] = 7
+
+
+@pytest.mark.parametrize("kind", [aa.Queue, aa.Scheduler])
+def test_to_device_waits_for_a_function_however_that_writes_its_array(device, kind):
+    a, b, c, d = loaders = [Loader() for _ in range(4)]
+    calls = [(a.read,), (b.read_field, "buffer"), (set_all, c), (set_all, giving(d.buffer))]
+    with kind(device) as work:
+        for loader, call in zip(loaders, calls, strict=True):
+            with held(work):
+                work.host_task(*call)
+                x = work.to_device(loader.buffer)
+            assert work.to_host(x).wait().tolist() == [7, 7]

@@ -44,7 +44,7 @@ class StreamCall(HostCall):
         has ended, and an earlier copy may still be using a host array."""
         if self.task_arguments():
             return True
-        reads, writes, _, is_complete = reach_of(self.function, self.args, named_only=True)
+        reads, writes, _, is_complete, _ = reach_of(self.function, self.args, named_only=True)
         return not is_complete or any(isinstance(each, np.ndarray) for each in reads + writes)
 
     def start(self, task: Task[Any]) -> None:
