@@ -21,7 +21,7 @@ $(1)/bin/python -m pip install --quiet 'pip>=25.1'
 $(1)/bin/python -m pip install --quiet $(addprefix --group ,$(2))
 endef
 
-.PHONY: demo test test-openmpi test-mpi4py test-newest test-torch test-hosts test-install
+.PHONY: demo test test-simulated test-openmpi test-mpi4py test-newest test-torch test-hosts test-install
 .PHONY: bench lint docs sanitize sanitize-python soak setup clean
 
 demo: $(CORE)
@@ -29,6 +29,9 @@ demo: $(CORE)
 
 test: setup
 	$(WRAPPER) $(BIN)/python -m pytest $(ARGS)
+
+test-simulated:
+	$(MAKE) test CUDA=13 WRAPPER=tests/cudasim/run
 
 # Uses the core that `setup` built in place.
 test-openmpi: setup .venv-openmpi/installed

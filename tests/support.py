@@ -1,6 +1,7 @@
 """What many tests share: small kernels, gates, and programs run in a process of their own."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import textwrap
@@ -65,6 +66,17 @@ def busy(queue):
         while flag[1] == 1 and not task.done():
             flag[0] = 1
             time.sleep(0.0001)
+
+
+def simulator():
+    """The module that looks inside the simulated driver. Skips the test without that."""
+    import pytest  # not at the top, since every test program imports this file
+
+    if "CUDASIM" not in os.environ:
+        pytest.skip("looks inside the simulated driver; run `make test-simulated`")
+    import cudasim
+
+    return cudasim
 
 
 def eventually(condition):

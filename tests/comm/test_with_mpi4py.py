@@ -1,7 +1,6 @@
 """Living inside an application that uses MPI itself, and what is asked of the MPI library."""
 
 import asyncio
-import importlib.util
 import os
 from types import SimpleNamespace
 
@@ -189,7 +188,7 @@ async def test_freeing_a_wrapped_communicator_frees_what_its_collectives_needed(
         raw.Free()
 
 
-if importlib.util.find_spec("cudasim"):  # only the simulated driver counts this
+if "CUDASIM" in os.environ:  # only the simulated driver counts this
 
     @on_layouts(only=["1x4", "2x1"], backends=["cuda"])
     async def test_staging_never_blocks_the_loop_in_cuda(comm, queue):

@@ -1,9 +1,7 @@
 import pytest
+from support import simulator
 
 import asyncaccel as aa
-
-# These test what only the CUDA backend has.
-collect_ignore_glob = [] if len(aa.devices()) > 1 else ["test_*.py"]
 
 
 @pytest.fixture
@@ -23,4 +21,4 @@ def second_gpu():
 
 @pytest.fixture
 def cudasim():
-    return pytest.importorskip("cudasim", reason="looks inside the simulated driver")
+    return simulator()

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import pytest
-from support import add, eventually
+from support import add, eventually, simulator
 
 import asyncaccel as aa
 from asyncaccel._kernel import cache, cpu
@@ -212,7 +212,7 @@ def test_a_kernel_that_is_dropped_gives_back_its_code(queue):
             maps = Path("/proc/self/maps").read_text()
             spans = re.findall(r"(\w+)-(\w+) r-xp 00000000 00:00 0 ", maps)
             return sum(int(end, 16) - int(start, 16) for start, end in spans) // mmap.PAGESIZE
-        return pytest.importorskip("cudasim").counts()["live_modules"]
+        return simulator().counts()["live_modules"]
 
     kernels = [constant((value,)) for value in (101, 102, 103)]
     assert [queue.launch_reduce(kernel, 1).wait() for kernel in kernels] == [101, 102, 103]

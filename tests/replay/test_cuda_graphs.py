@@ -4,18 +4,20 @@ import asyncio
 
 import numpy as np
 import pytest
-from support import add, busy, eventually, run_script
+from support import add, busy, eventually, run_script, simulator
 
 import asyncaccel as aa
 
-cudasim = pytest.importorskip("cudasim")
-pytestmark = pytest.mark.parametrize("device", ["cuda:0"], indirect=True)
+pytestmark = [
+    pytest.mark.skipif(len(aa.devices()) == 1, reason="needs a GPU or the simulated driver"),
+    pytest.mark.parametrize("device", ["cuda:0"], indirect=True),
+]
 
 
 def calls_during(action):
-    before = cudasim.counts()
+    before = simulator().counts()
     action()
-    return lambda name: cudasim.counts().get(name, 0) - before.get(name, 0)
+    return lambda name: simulator().counts().get(name, 0) - before.get(name, 0)
 
 
 @pytest.mark.parametrize("times", [1, 70])
@@ -39,14 +41,14 @@ def test_each_stretch_and_pass_is_one_graph_launch(either, stretches, times):
 async def test_neither_building_a_graph_nor_a_long_replay_blocks_the_loop(queue):
     x = queue.zeros(1)
     with busy(queue):
-        blocked = cudasim.blocked_seconds()
+        blocked = simulator().blocked_seconds()
         with queue.record() as graph:
             queue.launch(add, 1, x, 1.0)
         made = calls_during(lambda: [queue.replay(graph, times) for times in [30] * 40 + [300]])
         await asyncio.to_thread(eventually, lambda: made("cuGraphLaunch") > 700)
         assert made("cuGraphLaunch") < 1000
     await queue.drain()
-    assert cudasim.blocked_seconds() == blocked
+    assert simulator().blocked_seconds() == blocked
     assert await queue.to_host(x) == 1500
 
 
@@ -73,7 +75,7 @@ def test_native_kernels_and_copies_of_every_kind_are_replayed(queue):
         x[0] += 1
 
     pinned, pageable, x = queue.device.pinned(1), np.ones(1), queue.zeros(1)
-    with aa.Queue("cuda:1") as other:
+    with aa.Queue(aa.devices()[-1]) as other:
         far = other.zeros(1)
     with queue.record() as graph:
         queue.memcpy(x, pageable)
@@ -91,19 +93,19 @@ def test_closing_destroys_the_graph(queue):
     with queue.record() as graph:
         queue.launch(add, 1, x, 1.0)
     queue.replay(graph).wait()
-    live = cudasim.counts()["live_graphs"]
+    live = simulator().counts()["live_graphs"]
     graph.close()
-    eventually(lambda: cudasim.counts()["live_graphs"] < live)
+    eventually(lambda: simulator().counts()["live_graphs"] < live)
 
 
 def test_a_graph_that_could_not_be_built_is_built_for_the_next_replay(queue):
     x = queue.zeros(1)
     with queue.record() as graph:
         queue.launch(add, 1, x, 1.0)
-    cudasim.fail_next("cuGraphInstantiateWithFlags", 2)
+    simulator().fail_next("cuGraphInstantiateWithFlags", 2)
     with pytest.raises(MemoryError):
         queue.replay(graph).wait()
-    cudasim.fail_next("cuStreamEndCapture", 901)
+    simulator().fail_next("cuStreamEndCapture", 901)
     queue.replay(graph).wait()
     assert queue.to_host(x).wait() == 1
 

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import add, busy, warm_up
+from support import add, busy, simulator, warm_up
 
 import asyncaccel as aa
 from asyncaccel._task import graph
@@ -20,7 +20,7 @@ def needs_cuda(device):
 @pytest.fixture
 def stream_waits(needs_cuda):
     """Gives how many times a stream has been made to wait for an event."""
-    cudasim = pytest.importorskip("cudasim", reason="counts the simulated driver's calls")
+    cudasim = simulator()
     return lambda: cudasim.counts().get("cuStreamWaitEvent", 0)
 
 

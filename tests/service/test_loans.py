@@ -7,7 +7,7 @@ import anyio
 import numpy as np
 import pytest
 from loops import on_every_loop, settle, spawning, until
-from support import ROOT, Boom, add, boom, busy, run_script
+from support import ROOT, Boom, add, boom, busy, run_script, simulator
 
 import asyncaccel as aa
 
@@ -249,7 +249,7 @@ async def test_each_takes_plain_and_async_functions_and_waits_for_their_work(dev
 
 
 def test_a_faulted_gpu_is_lent_no_more_and_the_other_carries_on():
-    pytest.importorskip("cudasim", reason="makes the simulated driver fail")
+    simulator()
     program = """
         import cudasim
 
