@@ -25,6 +25,9 @@ extern "C" __global__ void slow_set(int *x, int value, long long ns) {
 MS = 1_000_000
 PTX = b".version 9.0\n.target sm_90\n.address_size 64\n.visible .entry k() { ret; }\n"
 driver = ctypes.CDLL("libcuda.so.1")
+needs_concurrent_streams = pytest.mark.skipif(
+    os.environ.get("CUDASIM_SERIAL", "0") != "0", reason="all streams share one hardware queue"
+)
 
 
 @pytest.fixture
@@ -76,6 +79,7 @@ def launch(function, stream):
     )
 
 
+@needs_concurrent_streams
 def test_non_blocking_streams_race_unless_joined_by_an_event(slow_set, x):
     a, b = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream(non_blocking=True)
     slow_set(x, 7, 200, a)
@@ -315,6 +319,7 @@ def test_a_stream_ordered_pool_reuses_memory_and_keeps_statistics(slow_set, x):
     assert pool.used_bytes() == 0
 
 
+@needs_concurrent_streams
 def test_a_stream_ordered_allocation_is_not_there_before_its_turn():
     done = python(
         "import cupy as cp, time; from cupy.cuda.runtime import *\n"
@@ -343,6 +348,7 @@ def test_a_copy_checks_its_direction_and_pitch(x):
         )
 
 
+@needs_concurrent_streams
 def test_a_synchronous_pageable_upload_may_return_before_it_arrives():
     done = python(
         "import cupy as cp, numpy as np; "
