@@ -14,6 +14,7 @@ import anyio.lowlevel
 from .._errors import ClosedError, Error, Overloaded
 from .._queue import Queue
 from .concurrency import Background, Change, Outcome, as_failure, failures, is_cancelled, log
+from .deadlocks import Waiter
 from .loan import Lender, Loan
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class Batcher(Generic[T, R]):
         self._overdraws = False
         self._running = 0
         #: The unanswered calls whose callers have a loan.
-        self._borrowers: set[_Call[T, R]] = set()
+        self._borrowers: dict[_Call[T, R], Waiter] = {}
         self._news = Change()
         self._background: Background | None = None
         self._is_closed = False
@@ -115,7 +116,7 @@ class Batcher(Generic[T, R]):
         call: _Call[T, R] = _Call(item, due)
         waiting[call] = None
         if is_borrower := self._lender.has_lent_to_caller():
-            self._borrowers.add(call)
+            self._borrowers[call] = Waiter()
         if is_borrower or len(waiting) in (1, self._max_size):
             self._news.notify()
         try:
@@ -127,7 +128,7 @@ class Batcher(Generic[T, R]):
                 self._uncut.cancel()
             raise
         finally:
-            self._borrowers.discard(call)
+            self._borrowers.pop(call, None)
         return call.take()
 
     def _due(self) -> float:
@@ -154,9 +155,11 @@ class Batcher(Generic[T, R]):
 
     async def _run_batch(self, scope: anyio.CancelScope) -> None:
         calls: list[_Call[T, R]] = []
+        loan = Loan(self._lender, is_batch=True, overdraws=self._overdraws)
+        loan.awaited_by = self._borrowers.values
         try:
             with scope:
-                async with Loan(self._lender, overdraws=self._overdraws) as queue:
+                async with loan as queue:
                     # Callers may have left during the wait, and the others may not be due.
                     if scope.cancel_called or self._due() > anyio.current_time():
                         return

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_left, insort
+from collections.abc import Collection
 from dataclasses import dataclass
+from heapq import merge
+from math import inf
 from operator import attrgetter
 
 from .._backend import Device
@@ -33,7 +36,8 @@ class Claim:
     __slots__ = ("account", "answered", "device", "is_waiting", "place", "refusal", "reserve")
 
     def __init__(self, device: Device | None, reserve: int, priority: int) -> None:
-        self.device, self.reserve, self.place = device, reserve, (priority, next(_arrivals))
+        self.device, self.reserve = device, reserve
+        self.place: tuple[float, int] = priority, next(_arrivals)
         self.is_waiting, self.answered = False, Change()
         self.account: Account | None = None
         self.refusal: Error | None = None
@@ -71,10 +75,7 @@ class Ledger:
         if not self.waiting and (account := self._best(self.accounts, claim)):
             self._grant(claim, account)
             return
-        insort(self._lines[claim.device], claim, key=_place_in_line)
-        claim.is_waiting = True
-        self.waiting += 1
-        self._answer()
+        self._join_line(claim)
         limit = self._max_waiting
         if claim.is_waiting and may_overload and limit is not None and self.waiting > limit:
             self._leave_line(claim)
@@ -101,6 +102,34 @@ class Ledger:
         if self.waiting:
             self._answer()
         self.released.notify()
+
+    def blocked_by(self, loans: Collection[Claim]) -> set[Claim]:
+        """The waiting claims that are never served while `loans` last, even if all others end."""
+        accounts, blocked = self._with_only(loans), set()
+        for claim in merge(*self._lines.values(), key=_place_in_line):
+            if not self._best(accounts, claim):
+                blocked.add(claim)
+                accounts = [each for each in accounts if not each.can_serve(claim.device)]
+        return blocked
+
+    def fits_beside(self, claim: Claim, loans: Collection[Claim]) -> bool:
+        return self._best(self._with_only(loans), claim) is not None
+
+    def _with_only(self, loans: Collection[Claim]) -> list[Account]:
+        reserves = [[c.reserve for c in loans if c.account is each] for each in self.accounts]
+        return [
+            Account(account.device, len(each), sum(each))
+            for account, each in zip(self.accounts, reserves, strict=True)
+        ]
+
+    def put_first(self, claim: Claim) -> None:
+        self._leave_line(claim)
+        claim.place = -inf, -next(_arrivals)
+        self._join_line(claim)
+
+    def refuse(self, claim: Claim, error: Error) -> None:
+        claim.refusal = error if self.working(claim.device) else self.fault_error(claim.device)
+        self._leave_line(claim)
 
     def refuse_waiting(self, reason: str) -> None:
         for line in self._lines.values():
@@ -142,6 +171,12 @@ class Ledger:
         claim.account = account
         account.lent += 1
         account.reserved += claim.reserve
+
+    def _join_line(self, claim: Claim) -> None:
+        insort(self._lines[claim.device], claim, key=_place_in_line)
+        claim.is_waiting = True
+        self.waiting += 1
+        self._answer()
 
     def _leave_line(self, claim: Claim) -> None:
         line = self._lines[claim.device]

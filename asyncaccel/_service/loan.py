@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from contextvars import ContextVar
 from types import TracebackType
 
 import anyio
@@ -13,21 +12,19 @@ from .._errors import ClosedError, Error
 from .._queue import Queue
 from .._task import Task
 from .checks import checked_int
+from .deadlocks import Awaiters, Block, Deadlocks, nobody, open_blocks
 from .ledger import Claim, Ledger
 
 #: What a stream has cannot be withdrawn, so a cancelled loan waits for up to so many tasks. The
 #: device is given more when half have ended, and must not run dry while the loop gets round to it.
 TASKS_IN_FLIGHT = 4
 
-#: The claims of this task, and of those that started it. Some may have been released since.
-_granted: ContextVar[tuple[Claim, ...]] = ContextVar("granted", default=())
-
 
 class Lender:
     """What a pool shares with its loans: the ledger, and whether it is open."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+        self.ledger, self.deadlocks = ledger, Deadlocks(ledger)
         self._thread: int | None = None
         self._is_closed = False
         #: Its host tasks wait for abandoned loans. A task group would serve too, but then the pool
@@ -48,8 +45,7 @@ class Lender:
             raise Error("the pool belongs to another thread's event loop; give each loop its own")
 
     def has_lent_to_caller(self) -> bool:
-        claims = _granted.get()
-        return bool(claims) and any(claim.account in self.ledger.accounts for claim in claims)
+        return any(block.claim.account in self.ledger.accounts for block in open_blocks())
 
     def checked_reserve(self, reserve: int) -> int:
         reserve, memory = checked_int(reserve, "reserve", 0), self.ledger.memory
@@ -109,6 +105,7 @@ class Loan:
     """The context manager that `Pool.queue` gives.
 
     A map or a batcher has a bound of its own, so its loans are never refused as an overload.
+    A batch's is not refused in a deadlock either, since the batcher `overdraws` instead.
     """
 
     def __init__(
@@ -121,12 +118,14 @@ class Loan:
         name: str | None = None,
         abandon_on_cancel: bool = False,
         may_overload: bool = False,
+        is_batch: bool = False,
         overdraws: bool = False,
     ) -> None:
         self._lender, self._reserve = lender, lender.checked_reserve(reserve)
         self._device, self._priority, self._name = device, priority, name
         self._abandon_on_cancel, self._may_overload = abandon_on_cancel, may_overload
-        self._overdraws = overdraws
+        self._is_batch, self._overdraws = is_batch, overdraws
+        self.awaited_by: Awaiters = nobody
         self._claim: Claim | None = None
 
     async def __aenter__(self) -> Queue:
@@ -139,6 +138,9 @@ class Loan:
                 self._lender.ledger.overdraw(claim)
             else:
                 self._lender.ledger.add(claim, may_overload=self._may_overload)
+            may_hold_up = claim.is_waiting and (self.awaited_by is not nobody or open_blocks())
+            if may_hold_up and not self._is_batch:
+                await self._lender.deadlocks.wait(claim, self.awaited_by)
             while claim.is_waiting:
                 await claim.answered.wait()
             if claim.refusal is not None:
@@ -151,7 +153,7 @@ class Loan:
                 priority=self._priority,
                 max_in_flight=TASKS_IN_FLIGHT,
             )
-            _granted.set((claim, *[each for each in _granted.get() if each.account]))
+            self._block = Block(claim, self._queue, self.awaited_by)
             return self._queue
         except BaseException:
             claim.refusal = None  # a cycle through its traceback would keep the caller's arrays
@@ -165,6 +167,7 @@ class Loan:
         traceback: TracebackType | None,
     ) -> None:
         assert self._claim is not None
+        self._block.end()
         if not self._abandon_on_cancel or isinstance(error, GeneratorExit):
             try:
                 await self._queue.__aexit__(kind, error, traceback)

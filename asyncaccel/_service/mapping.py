@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
@@ -13,6 +14,7 @@ import anyio.lowlevel
 from .._errors import ClosedError, Error
 from .._queue import Queue
 from .concurrency import Background, Change, Outcome, as_failure, failures, is_cancelled, log
+from .deadlocks import Waiter
 from .loan import Loan
 
 if TYPE_CHECKING:
@@ -42,6 +44,8 @@ class Map(Generic[T, R]):
         #: How many items have been taken, and not yet given to the consumer.
         self._taken = 0
         self._given, self._news = Change(), Change()
+        #: Those who wait for a result. They may have the loans that the items need.
+        self._consumers: list[Waiter] = []
         self._background: Background | None = None
         self._is_exhausted = self._has_raised = self._is_stopped = False
 
@@ -84,7 +88,11 @@ class Map(Generic[T, R]):
                 break
             if self._is_stopped:
                 raise ClosedError("the map was stopped; take its results inside its block")
-            await self._news.wait()
+            self._consumers.append(consumer := Waiter())
+            try:
+                await self._news.wait()
+            finally:
+                self._consumers.remove(consumer)
         self._taken -= 1
         self._has_raised = self._outcomes[0].error is not None
         self._given.notify()
@@ -124,7 +132,9 @@ class Map(Generic[T, R]):
         # Trio starts tasks in any order. This way the items still ask for their loans in theirs.
         item, outcome = self._unstarted.popleft()
         try:
-            async with self._loan_for(item) as queue:
+            loan = self._loan_for(item)
+            loan.awaited_by = partial(self._consumers_of, outcome)
+            async with loan as queue:
                 await anyio.lowlevel.checkpoint_if_cancelled()  # the block may have been left
                 try:
                     result = await self._fn(queue, item)
@@ -137,6 +147,9 @@ class Map(Generic[T, R]):
         else:
             outcome.set(result)
             self._publish(outcome)
+
+    def _consumers_of(self, outcome: Outcome[R]) -> list[Waiter]:
+        return self._consumers if not self._ordered or self._outcomes[0] is outcome else []
 
     def _fail(self, outcome: Outcome[R], error: BaseException) -> None:
         self._taking.cancel()
