@@ -21,7 +21,7 @@ GRIDS = [
 ]
 
 
-def local_cells(halo, global_shape, width=1, periodic=False, corners=False, dims=None):
+def local_cells(halo, global_shape, width=1, periodic=False, corners=False, **placing):
     """For each local cell, the number of the grid's cell that it is or mirrors; else -1."""
     ndim = len(global_shape)
     cells = np.arange(np.prod(global_shape)).reshape(global_shape)
@@ -111,6 +111,89 @@ async def test_interior_and_boundary_cover_the_owned_cells_once(comm, queue):
         expected[tuple(slice(2 * s.start, s.stop - s.start) for s in halo.owned)] = 1
         np.testing.assert_array_equal(await queue.to_host(marks), expected)
         assert np.ravel_multi_index(halo.coords, halo.dims) == comm.rank
+
+
+def grid_with_cuts(rng, ranks):
+    """Small, so that most have empty blocks, and ghosts that reach past a block or a whole lap."""
+    ndim = int(rng.integers(1, 4))
+    shape, dims = rng.integers(1, 8, ndim).tolist(), [1] * ndim
+    for factor in (2, 2, 3):
+        if ranks % factor == 0:
+            dims[rng.integers(ndim)] *= factor
+            ranks //= factor
+    inner = [np.sort(rng.integers(0, n + 1, k - 1)) for n, k in zip(shape, dims, strict=True)]
+    return {
+        "global_shape": shape,
+        "width": rng.integers(0, 6 - ndim, ndim).tolist(),
+        "periodic": (rng.random(ndim) < 0.6).tolist(),
+        "corners": bool(rng.integers(2)),
+        "cuts": [np.r_[0, each, length] for each, length in zip(inner, shape, strict=True)],
+    }
+
+
+@on_layouts
+async def test_ghosts_of_thin_and_empty_blocks_come_from_their_owners(comm, queue):
+    rng = np.random.default_rng(comm.size)
+    for _ in range(8):
+        grid = grid_with_cuts(rng, comm.size)
+        halo = await aa.Halo.grid(comm, **grid)
+        assert halo.cuts == tuple(map(tuple, grid["cuts"]))
+        cells = local_cells(halo, **grid)
+        u, copies = queue.to_device(without_ghosts(halo, cells)), queue.full(cells.shape, 1)
+        marks = queue.zeros(cells.shape, np.int32)
+        with queue.record() as graph:
+            halo.exchange(u, queue=queue)
+            halo.accumulate(copies, queue=queue)
+            queue.launch(mark, halo.interior, marks, 1)
+            queue.launch(mark, halo.boundary, marks, 10)
+        queue.replay(graph, times=2)
+        halo.accumulate(copies, queue=queue)
+
+        own = np.bincount(cells[cells >= 0], minlength=np.prod(grid["global_shape"]))
+        ghosts = (await comm.allreduce(own))[cells[halo.owned]] - 1
+        expected = np.zeros(cells.shape, np.int32)
+        expected[halo.owned] = 20
+        expected[tuple(slice(2 * s.start, max(0, s.stop - s.start)) for s in halo.owned)] = 2
+        for array, wanted in ((u, cells), (copies[halo.owned], 1 + 3 * ghosts), (marks, expected)):
+            np.testing.assert_array_equal(await queue.to_host(array), wanted, str(grid))
+
+
+def test_both_ends_list_the_same_cells_for_any_cuts():
+    rng = np.random.default_rng(0)
+    for ranks in [1, 2, 3, 4, 6, 12] * 25:
+        grid = grid_with_cuts(rng, ranks)
+        split = checked_split(ranks, dims=None, **grid)
+        blocks = [GridBlock(split, rank) for rank in range(ranks)]
+        plans, cells = [b.plan() for b in blocks], [local_cells(b, **grid) for b in blocks]
+        arrays = list(map(without_ghosts, blocks, cells))
+        for source, plan in enumerate(plans):
+            for target, span in plan.shared.spans.items():
+                ghosts, sent = plans[target].ghosts, arrays[source].flat[plan.shared.rows[span]]
+                places = ghosts.rows[ghosts.spans.pop(source)]
+                assert len(sent) == len(places)
+                arrays[target].flat[places] = sent
+        for plan, array, expected in zip(plans, arrays, cells, strict=True):
+            assert not plan.ghosts.spans
+            np.testing.assert_array_equal(array, expected, str(grid))
+
+
+@on_layouts(only=("1x1", "3x1"))
+async def test_a_grid_may_have_no_cells(comm, queue):
+    for width in (0, 2):
+        halo = await aa.Halo.grid(comm, (0, 3), width, True, cuts=[[0] * (comm.size + 1), [0, 3]])
+        u = queue.full(halo.local_shape, 7, np.int32)
+        halo.exchange(u, queue=queue)
+        queue.launch(mark, halo.boundary, u, 1)
+        assert halo.neighbours == ()
+        assert (await queue.to_host(u)).tolist() == [[7] * (3 + 2 * width)] * 2 * width
+
+
+@on_layouts(only=("1x4",), backends=["cpu"])
+async def test_a_halos_cuts_give_the_same_blocks_again(comm, queue):
+    halo = await aa.Halo.grid(comm, (7, 9))
+    assert halo.cuts == ((0, 4, 7), (0, 5, 9))
+    twin = await aa.Halo.grid(comm, (7, 9), dims=(2, 0), cuts=halo.cuts)
+    assert (twin.dims, twin.global_slices) == (halo.dims, halo.global_slices)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ async def test_one_ranks_bad_plan_raises_on_every_rank_and_leaves_the_comm_whole
 
     own = [10 * comm.rank, 10 * comm.rank + 1]
     lists, grid = aa.Halo.from_lists, aa.Halo.grid
+    cuts = [0] * comm.size + [9]
     mistakes = [
         (ghosts(ids=on_last([0, 99], [])), "nobody owns the ghost id 99"),
         (ghosts(ids=on_last([-1], [0])), "nobody owns the ghost id -1"),
@@ -41,10 +42,18 @@ async def test_one_ranks_bad_plan_raises_on_every_rank_and_leaves_the_comm_whole
         (grid(comm, (9, 9), width=on_last((1, 1, 1), 1)), "does not fit a grid of 2 axes"),
         (grid(comm, (9, -9)), "must not be negative"),
         (grid(comm, ()), "at least one axis"),
+        (grid(comm, on_last(8, 9), cuts=[cuts]), "must ascend from 0 to the axis's length, 8"),
+        (grid(comm, 9, cuts=on_last([[0, 5, 4, 9]], [cuts])), "must ascend"),
+        (grid(comm, 9, cuts=[[1, *cuts[1:]]]), "must ascend from 0"),
+        (grid(comm, 0, cuts=[[0]]), "must ascend"),
+        (grid(comm, 9, cuts=[[0, *cuts]]), f"not one for each of the {comm.size} ranks"),
+        (grid(comm, (9, 9), cuts=[cuts]), "does not fit a grid of 2 axes"),
+        (grid(comm, 9, dims=7, cuts=[cuts]), r"and not dims=\(7,\)"),
     ]
     if last:
         mistakes += [
             (grid(comm, (9, on_last(8, 9))), "must describe the same grid"),
+            (grid(comm, 9, cuts=[on_last([0] + [9] * comm.size, cuts)]), "cuts is .* on rank 0"),
             (on_last(lambda: grid(comm, 9), ghosts)(), f"rank {last} called Halo.grid"),
         ]
     for building, message in mistakes:
@@ -54,6 +63,8 @@ async def test_one_ranks_bad_plan_raises_on_every_rank_and_leaves_the_comm_whole
         (ghosts(ids=on_last([0.5], [])), f"on rank {last}: ghost_ids .* integers"),
         (lists(comm, on_last([[0]], {}), {}), "must be a dict"),
         (grid(comm, on_last(9.5, 9)), "global_shape must be an int"),
+        (grid(comm, 9, cuts=on_last(cuts, [cuts])), "a sequence of ints for each axis"),
+        (grid(comm, 9, cuts=[np.array(cuts, float)]), "a sequence of ints for each axis"),
     ):
         with pytest.raises(TypeError, match=message):
             await building

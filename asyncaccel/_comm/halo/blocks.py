@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..._kernel import Indices
 from .plan import NO_ROWS, Box, HaloPlan, Rows, Side
+
+#: For each axis, where the blocks start, and where the last one stops.
+Cuts: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 class Split(NamedTuple):
@@ -24,10 +27,17 @@ class Split(NamedTuple):
     periodic: tuple[bool, ...]
     dims: tuple[int, ...]
     corners: bool
+    cuts: Cuts
 
 
 def checked_split(
-    ranks: int, global_shape: Any, width: Any, periodic: Any, dims: Any, corners: bool
+    ranks: int,
+    global_shape: Any,
+    width: Any,
+    periodic: Any,
+    dims: Any,
+    corners: bool,
+    cuts: Any = None,
 ) -> Split:
     ndim = len(global_shape) if np.iterable(global_shape) else 1  # type: ignore[arg-type]
     if not ndim:
@@ -35,9 +45,19 @@ def checked_split(
     shape = _counts(global_shape, ndim, "global_shape")
     widths = _counts(width, ndim, "width")
     fixed = _counts(0 if dims is None else dims, ndim, "dims")
+    if cuts is None:
+        cuts = tuple(map(_even_cuts, shape, _best_dims(ranks, shape, widths, fixed)))
+    else:
+        cuts = _checked_cuts(cuts, ranks, shape, fixed)
+    wraps = tuple(map(bool, _for_each_axis(periodic, ndim, "periodic")))
+    return Split(shape, widths, wraps, tuple(len(each) - 1 for each in cuts), bool(corners), cuts)
 
+
+def _best_dims(
+    ranks: int, shape: tuple[int, ...], widths: tuple[int, ...], fixed: tuple[int, ...]
+) -> tuple[int, ...]:
     def thin_axes(dims: tuple[int, ...]) -> list[int]:
-        return [axis for axis in range(ndim) if shape[axis] // dims[axis] < widths[axis]]
+        return [axis for axis, count in enumerate(dims) if shape[axis] // count < widths[axis]]
 
     def surface(dims: tuple[int, ...]) -> Fraction:
         """In proportion to a block's surface, as its volume is fixed."""
@@ -55,10 +75,38 @@ def checked_split(
         raise ValueError(
             f"a grid of shape {shape} in {best} blocks has one that is {shape[axis] // best[axis]} "
             f"cells thick along axis {axis}, thinner than width={widths[axis]}; "
-            "use fewer ranks, a larger grid or other dims="
+            "use fewer ranks, a larger grid or other dims=, or place the blocks with cuts="
         )
-    wraps = tuple(map(bool, _for_each_axis(periodic, ndim, "periodic")))
-    return Split(shape, widths, wraps, best, bool(corners))
+    return best
+
+
+def _even_cuts(length: int, count: int) -> tuple[int, ...]:
+    each, extra = divmod(length, count)
+    return tuple(place * each + min(place, extra) for place in range(count + 1))
+
+
+def _checked_cuts(value: Any, ranks: int, shape: tuple[int, ...], fixed: tuple[int, ...]) -> Cuts:
+    try:
+        cuts = tuple(tuple(map(operator.index, each)) for each in value)
+    except TypeError:
+        raise TypeError(
+            f"cuts must hold a sequence of ints for each axis, as halo.cuts does, not {value!r}"
+        ) from None
+    for axis, each in enumerate(_for_each_axis(cuts, len(shape), "cuts")):
+        if len(each) < 2 or (each[0], each[-1]) != (0, shape[axis]) or list(each) != sorted(each):
+            raise ValueError(
+                f"cuts[{axis}] is {each}, and must ascend from 0 to the axis's length, "
+                f"{shape[axis]}; repeat a number for an empty block"
+            )
+    dims = tuple(len(each) - 1 for each in cuts)
+    if prod(dims) != ranks:
+        raise ValueError(
+            f"cuts={cuts} makes {dims} blocks, which is not one for each of the {ranks} ranks; "
+            "repeat a number for an empty block"
+        )
+    if any(wanted not in (0, count) for wanted, count in zip(fixed, dims, strict=True)):
+        raise ValueError(f"cuts={cuts} makes {dims} blocks, and not dims={fixed}; leave dims= out")
+    return cuts
 
 
 def _for_each_axis(value: Any, ndim: int, name: str) -> tuple[Any, ...]:
@@ -92,13 +140,25 @@ def _factorisations(count: int, fixed: tuple[int, ...]) -> Iterator[tuple[int, .
                 yield (first, *rest)
 
 
+class _Contact(NamedTuple):
+    """What two blocks have of each other along one axis, as slices of the first's local array."""
+
+    #: How many blocks further on the second lies, and its coordinate once that is wrapped around.
+    offset: int
+    coord: int
+    shared: slice
+    ghosts: slice
+
+
 class GridBlock:
     """One rank's part of a grid."""
 
     def __init__(self, split: Split, rank: int) -> None:
         self.split = split
         self.coords = tuple(map(int, np.unravel_index(rank, split.dims)))
-        self.global_slices = tuple(map(_share, split.global_shape, split.dims, self.coords))
+        self.global_slices = tuple(
+            slice(*cuts[at : at + 2]) for cuts, at in zip(split.cuts, self.coords, strict=True)
+        )
         self.owned = tuple(
             slice(width, width + part.stop - part.start)
             for part, width in zip(self.global_slices, split.width, strict=True)
@@ -127,30 +187,44 @@ class GridBlock:
     def plan(self) -> HaloPlan:
         shared: dict[int, list[Box]] = {}
         ghosts: dict[int, list[Box]] = {}
-        # What is sent in one direction arrives from the opposite one. Both ends list the
-        # directions of travel in the same order, so two ranks may touch on several sides.
-        for direction in self._directions():
-            if (rank := self._neighbour(direction)) is not None:
-                shared.setdefault(rank, []).append(tuple(map(_edge, self.owned, direction)))
-            opposite = tuple(-offset for offset in direction)
-            if (rank := self._neighbour(opposite)) is not None:
-                ghosts.setdefault(rank, []).append(tuple(map(_beyond, self.owned, opposite)))
+        for contacts in itertools.product(*map(self._contacts, range(len(self.coords)))):
+            offsets, coords, *boxes = zip(*contacts, strict=True)
+            axes = sum(map(bool, offsets))
+            if axes == 1 or (axes and self.split.corners):
+                rank = int(np.ravel_multi_index(coords, self.split.dims))
+                for side, box in zip((shared, ghosts), boxes, strict=True):
+                    if all(part.start < part.stop for part in box):
+                        side.setdefault(rank, []).append(box)
+        # Two ranks may touch several times, as on both sides of a ring of two. One's offsets are
+        # the other's negated, so the sender's boxes in reverse are in the receiver's order.
+        shared = {rank: boxes[::-1] for rank, boxes in shared.items()}
         return HaloPlan(self._side(shared), self._side(ghosts), self.local_shape)
 
-    def _directions(self) -> Iterator[tuple[int, ...]]:
-        offsets = [(1, 0, -1) if width else (0,) for width in self.split.width]
-        for direction in itertools.product(*offsets):
-            axes = sum(map(abs, direction))
-            if axes == 1 or (axes and self.split.corners):
-                yield direction
+    def _contacts(self, axis: int) -> list[_Contact]:
+        """With itself and each block within `width`, by ascending offset.
 
-    def _neighbour(self, direction: tuple[int, ...]) -> int | None:
-        split = self.split
-        coords = list(map(operator.add, self.coords, direction))
-        for at, count, wraps in zip(coords, split.dims, split.periodic, strict=True):
-            if not (wraps or 0 <= at < count):
-                return None
-        return int(np.ravel_multi_index(coords, split.dims, mode="wrap"))
+        Ghosts may reach past a thin block, and around a short periodic axis more than once.
+        """
+        split, here, own = self.split, self.coords[axis], self.global_slices[axis]
+        cuts, count, width = split.cuts[axis], split.dims[axis], split.width[axis]
+        wraps = split.periodic[axis] and cuts[-1] > 0
+        origin = own.start - width
+
+        def near(first: slice, second: slice) -> slice:
+            """The cells of `first` that are within `width` of `second`."""
+            start = max(first.start, second.start - width)
+            return slice(start - origin, min(first.stop, second.stop + width) - origin)
+
+        contacts = [_Contact(0, here, self.owned[axis], self.owned[axis])]
+        for step in (-1, 1):
+            for offset in itertools.count(step, step):
+                laps, at = divmod(here + offset, count)
+                other = slice(cuts[at] + laps * cuts[-1], cuts[at + 1] + laps * cuts[-1])
+                gap = max(other.start - own.stop, own.start - other.stop)
+                if gap >= width or (laps and not wraps):
+                    break
+                contacts.append(_Contact(offset, at, near(own, other), near(other, own)))
+        return sorted(contacts, key=lambda contact: contact.offset)
 
     def _side(self, boxes: dict[int, list[Box]]) -> Side:
         return Side({rank: self._cells(each) for rank, each in boxes.items()}, boxes)
@@ -160,19 +234,3 @@ class GridBlock:
         steps = [prod(self.local_shape[axis + 1 :]) for axis in range(len(self.local_shape))]
         cells = [np.ravel(sum(map(operator.mul, np.ogrid[box], steps))) for box in boxes]
         return np.concatenate([NO_ROWS, *cells])
-
-
-def _share(length: int, count: int, place: int) -> slice:
-    each, extra = divmod(length, count)
-    start = place * each + min(place, extra)
-    return slice(start, start + each + (place < extra))
-
-
-def _edge(owned: slice, offset: int) -> slice:
-    width = owned.start
-    return (owned, slice(owned.stop - width, owned.stop), slice(width, 2 * width))[offset]
-
-
-def _beyond(owned: slice, offset: int) -> slice:
-    width = owned.start
-    return (owned, slice(owned.stop, owned.stop + width), slice(0, width))[offset]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from types import TracebackType
 from typing import Any, Self, Unpack
@@ -107,6 +107,7 @@ class Halo(Handle):
         *,
         dims: Sequence[int] | None = None,
         corners: bool = False,
+        cuts: Iterable[Iterable[int]] | None = None,
         **options: Unpack[Options],
     ) -> Task[Self]:
         """A halo for an N-D grid, split into near-square blocks with `width` ghosts on each side.
@@ -115,9 +116,13 @@ class Halo(Handle):
         also fills the ghosts that lie diagonally from a block. Ghosts beyond an edge that is not
         `periodic` are left alone. If a block is thinner than `width`, every rank raises
         `ValueError`.
+
+        `cuts` places the blocks: it has their ascending boundaries for each axis, from 0 to its
+        length. A block may then be thin or empty, and gets its ghosts from whoever owns them.
         """
         endpoint = _endpoint_of(comm)
-        talk = planning.grid(comm.rank, comm.size, global_shape, width, periodic, dims, corners)
+        arguments = global_shape, width, periodic, dims, corners, cuts
+        talk = planning.grid(comm.rank, comm.size, *arguments)
         build = Build(endpoint, "Halo.grid", talk, lambda channel, parts: cls(channel, *parts))
         return endpoint.submit(build, options)
 
@@ -267,6 +272,11 @@ class Halo(Handle):
     def dims(self) -> tuple[int, ...]:
         """A grid's number of blocks along each axis."""
         return self._block.split.dims
+
+    @property
+    def cuts(self) -> tuple[tuple[int, ...], ...]:
+        """For each axis, the `dims[axis] + 1` ascending boundaries of the blocks."""
+        return self._block.split.cuts
 
     @property
     def coords(self) -> tuple[int, ...]:

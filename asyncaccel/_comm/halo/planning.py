@@ -128,7 +128,8 @@ def _lists(lists: Any, name: str, ranks: int) -> dict[int, Rows]:
 
 def grid(rank: int, ranks: int, *arguments: Any) -> Talk[tuple[HaloPlan, GridBlock]]:
     split = checked_split(ranks, *arguments)
-    splits, _ = yield Say(split)
+    # Only rank 0 speaks: everyone's cuts would be as many numbers as the ranks squared.
+    splits, _ = yield Say(None if rank else split)
     for name, own, first in zip(split._fields, split, splits[0], strict=True):
         if own != first:
             raise ValueError(
