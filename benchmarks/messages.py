@@ -12,6 +12,7 @@ from .overhead import churn, steps_lasting
 from .ranks import on_ranks
 
 BLOCKING = "blocking mpi4py"
+ALLTOALLV = "stable argsort with Alltoallv"
 blocking_churn = numba.njit(churn.py_func)
 
 
@@ -86,6 +87,30 @@ async def two_solvers(comm, settings, loads):
     return await race(settings, contenders, count, mpi.Barrier)
 
 
+async def migration(comm, settings):
+    """Each rank's numbers go to ranks drawn at random."""
+    mpi, rng = world(), np.random.default_rng(comm.rank)
+    values = rng.random(settings.size(10**7, 100) // comm.size)
+    destinations = rng.integers(comm.size, size=len(values))
+    arrived = {}
+
+    async def ours():
+        (arrived["ours"],) = await comm.migrate(destinations, values)
+
+    def theirs():
+        keys = destinations.astype(np.uint8)  # which NumPy sorts by radix
+        order = np.argsort(keys, kind="stable")
+        sent = np.diff(np.searchsorted(keys, np.arange(comm.size + 1, dtype="u1"), sorter=order))
+        received = np.empty_like(sent)
+        mpi.Alltoall(sent, received)
+        arrived[ALLTOALLV] = np.empty(received.sum())
+        mpi.Alltoallv((values.take(order), sent), (arrived[ALLTOALLV], received))
+
+    timings = await race(settings, {"ours": ours, ALLTOALLV: theirs}, between=mpi.Barrier)
+    check(np.array_equal(*arrived.values()), "migrate")
+    return timings
+
+
 async def on_two_ranks(comm, settings):
     for label, queue, target in (("", None, 2.5), (" with queue=", aa.Queue("cpu"), 4)):
         for name, benchmark in (("ping-pong", ping_pong), ("allreduce", allreduce)):
@@ -95,6 +120,8 @@ async def on_two_ranks(comm, settings):
     yield timings.row("Two unevenly loaded solvers", "blocking code", faster=1.42)
     timings = await two_solvers(comm, settings, (2, 2))
     yield timings.row("Two evenly loaded solvers", "blocking code", faster=0.97)
+    timings = await migration(comm, settings)
+    yield timings.row("migrate, 10^7 float64 on 2 ranks", ALLTOALLV, within=1.3)
 
 
 async def on_four_ranks(comm, settings):

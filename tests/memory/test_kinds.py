@@ -272,6 +272,10 @@ async def exchanged_from(comm, queue, x, like):
         return await halo.exchange(x, out=np.zeros_like(like))
 
 
+async def migrated(comm, queue, x, like):
+    return (await comm.migrate([0] * len(like), x))[0]
+
+
 async def read_by_kernel(comm, queue, x, like):
     target = np.zeros_like(like)
     await queue.launch(copy_items, len(like), x, target)
@@ -298,6 +302,7 @@ READS = {
     "gatherv": lambda comm, queue, x, like: comm.gatherv(x),
     "scatter": lambda comm, queue, x, like: comm.scatter(x),
     "alltoall": lambda comm, queue, x, like: comm.alltoall(x),
+    "migrate": migrated,
     "allreduce": lambda comm, queue, x, like: comm.allreduce(x),
     "scan": lambda comm, queue, x, like: comm.scan(x),
     "exchange": exchanged_from,

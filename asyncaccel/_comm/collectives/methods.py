@@ -19,6 +19,7 @@ from ..messages import pickled
 from ..options import Options, check_ready
 from ..point_to_point import checked_rank
 from .base import ArrayCollective, Barrier, check_out
+from .migration import Migrate
 from .min_max_sum import FindMinMaxSum, MinMaxSum
 from .moves import AllToAll, Broadcast, Gather, Scatter, UnevenAllToAll, UnevenGather
 from .objects import BroadcastObject, GatherObjects, ScatterObjects
@@ -170,6 +171,24 @@ class Collectives:
         rows = _rows(x, options)
         shares = self._counts(counts, rows)
         return self._submit(UnevenAllToAll(self._endpoint, rows, _out(out), shares), options)
+
+    def migrate(
+        self, destinations: Array | Sequence[int], *arrays: Array, **options: Unpack[Options]
+    ) -> Task[tuple[Array, ...]]:
+        """Send row `i` of each array to rank `destinations[i]`, or drop it if that is negative.
+
+        Gives a new array for each, on the same side, with the rows that came here: by their source
+        rank, and then in their order there. If one rank's arguments are wrong, as a destination
+        past the last rank is, every rank raises the same `ValueError` or `TypeError`.
+        """
+
+        def read() -> tuple[Array, list[Array]]:
+            is_listed = isinstance(destinations, list | tuple | range)
+            ranks = _rows(destinations, options) if is_listed else destinations
+            role = "each argument of migrate"
+            return as_array(ranks, "destinations"), [as_array(each, role) for each in arrays]
+
+        return self._endpoint.submit(Migrate(self._endpoint, read), options)
 
     def bcast_object(self, obj: Any = None, root: int = 0, **options: Unpack[Options]) -> Task[Any]:
         """Give every rank a copy of the `obj` of `root`, which is pickled now."""

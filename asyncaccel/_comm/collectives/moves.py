@@ -7,6 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..._array import Array
 from ..._backend import Backend
@@ -237,23 +238,45 @@ class UnevenAllToAll(_Uneven):
 
     def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
         like = parts[0].data
-        notices = []
-        for part in parts:
-            counts = part.operation.counts
-            for_all = (len(part.data), max(counts))
-            notices.append(np.array([(count, *for_all) for count in counts], np.int64))
-        tables = [np.empty_like(notice) for notice in notices]
-        yield from local_ranks.alltoall_evenly(notices, tables)
-        _, totals, largest = tables[0].T
-
-        row_bytes = _row_bytes(like)
-        shapes = [(int(table[:, 0].sum()), *like.shape[1:]) for table in tables]
+        shares = yield from Shares.told(local_ranks, [part.operation.counts for part in parts])
+        shapes = [(rows, *like.shape[1:]) for rows in shares.totals]
         results = [self.result_buffer(parts, shape, like.dtype) for shape in shapes]
-        yield from local_ranks.alltoall(
-            [as_bytes(part.data) for part in parts],
-            [(notice[:, 0] * row_bytes).tolist() for notice in notices],
-            list(map(as_bytes, results)),
-            [(table[:, 0] * row_bytes).tolist() for table in tables],
-            int(max(totals.max(), largest.sum())) * row_bytes,
-        )
+        yield from shares.move([part.data for part in parts], results)
         return results
+
+
+class Shares(NamedTuple):
+    """How many rows each local rank sends to each rank, and receives from each."""
+
+    local_ranks: LocalRanks
+    sent: NDArray[np.int64]
+    received: NDArray[np.int64]
+    #: No rank sends or receives more in all. Ranks agree on it, as it decides which MPI call fits.
+    bound: int
+
+    @classmethod
+    def told(cls, local_ranks: LocalRanks, counts: Sequence[Sequence[int]]) -> Steps[Shares]:
+        """Tell each rank what it will get."""
+        notices = np.empty((len(counts), local_ranks.rank_map.size, 3), np.int64)
+        for notice, own in zip(notices, counts, strict=True):
+            notice[:, 0], notice[:, 1:] = own, (sum(own), max(own))
+        tables = np.empty_like(notices)
+        yield from local_ranks.alltoall_evenly(list(notices), list(tables))
+        _, totals, largest = tables[0].T
+        bound = int(max(totals.max(), largest.sum()))
+        return cls(local_ranks, notices[..., 0], tables[..., 0], bound)
+
+    @property
+    def totals(self) -> list[int]:
+        """The rows that each local rank receives."""
+        return list(self.received.sum(axis=1).tolist())
+
+    def move(self, arrays: list[Array], results: list[Array]) -> Steps[None]:
+        row_bytes = _row_bytes(arrays[0])
+        yield from self.local_ranks.alltoall(
+            list(map(as_bytes, arrays)),
+            (self.sent * row_bytes).tolist(),
+            list(map(as_bytes, results)),
+            (self.received * row_bytes).tolist(),
+            self.bound * row_bytes,
+        )
