@@ -20,7 +20,7 @@ from . import library
 from .collectives.launch_reduce import ReduceAcross
 from .collectives.local_ranks import LocalRanks
 from .collectives.methods import Collectives
-from .collectives.splitting import Duplicate, Split
+from .collectives.splitting import Duplicate, DuplicateForApplication, Split
 from .endpoint import Endpoint, RankState, close_dropped
 from .leaving import watcher
 from .options import Options
@@ -99,6 +99,15 @@ class Comm(PointToPoint, Collectives, Handle):
         """
         close_dropped()
         return self._endpoint.submit(Duplicate(self._endpoint, self._derived, bool(check)), options)
+
+    def dup_mpi4py(self, **options: Unpack[Options]) -> Task[Any]:
+        """A collective that gives an mpi4py communicator of the same ranks, for the caller to free.
+
+        It is for libraries that take one, such as MPI-IO, h5py and PETSc. Every rank raises
+        `CommError` if ranks share a process, or if MPI runs below `MPI_THREAD_MULTIPLE`.
+        """
+        close_dropped()
+        return self._endpoint.submit(DuplicateForApplication(self._endpoint), options)
 
     def split(
         self, color: int | None, key: int = 0, **options: Unpack[Options]

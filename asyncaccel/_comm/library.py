@@ -72,7 +72,7 @@ def mpi() -> Any:
     return MPI
 
 
-def _running_mpi() -> Any:
+def running_mpi() -> Any:
     MPI = mpi()
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise CommError(
@@ -85,7 +85,7 @@ def _running_mpi() -> Any:
 
 def started_mpi() -> Any:
     """`mpi()`, which must be running and able to take calls from our threads."""
-    MPI = _running_mpi()
+    MPI = running_mpi()
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         level = "FUNNELED" if MPI.Query_thread() == MPI.THREAD_FUNNELED else "SINGLE"
         raise CommError(
@@ -103,7 +103,7 @@ def is_ours_to_call() -> bool:
 
 def world() -> Any:
     """`MPI.COMM_WORLD`, unless the launcher and the library turn out not to belong together."""
-    comm = _running_mpi().COMM_WORLD
+    comm = running_mpi().COMM_WORLD
     launched = launched_size() or 1
     if comm.size == 1 < launched:
         raise CommError(

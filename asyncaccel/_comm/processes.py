@@ -64,6 +64,9 @@ class Processes:
     def duplicate(self) -> Steps[Processes]:
         return (yield from _with_side((yield from _duplicate(self.comm))))
 
+    def duplicate_for_application(self) -> Steps[Any]:
+        return (yield from _duplicate(self.comm))
+
     def split(self, color: int | None, key: int) -> Steps[Processes | None]:
         """MPI's split blocks, so all processes must be known to be on their way here."""
         MPI = mpi()

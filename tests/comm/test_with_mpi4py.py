@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from layouts import mpiexec, on_layouts
+from layouts import PLAIN, mpiexec, on_layouts
 
 import asyncaccel as aa
 from asyncaccel._comm import library
@@ -44,6 +44,54 @@ async def test_the_comm_of_run_never_matches_the_world(comm, queue):
         await comm.sendrecv(np.ones(1), 1 - comm.rank, np.zeros(1), 1 - comm.rank)
         assert await world.allreduce(1) == 2
         assert greedy.cancel()
+
+
+@on_layouts(only=["2x1", "3x1", PLAIN], backends=["cpu"])
+async def test_dup_mpi4py_has_the_same_ranks_and_traffic_of_its_own(comm, queue):
+    from mpi4py import MPI
+
+    rng = np.random.default_rng(comm.size)
+    splits = [rng.integers(2, size=(comm.size, 2))[comm.rank] for _ in range(3)]
+    for source in [comm, aa.Comm(), *[await comm.split(*each) for each in splits]]:
+        raw = await source.dup_mpi4py(queue=queue, name="for MPI-IO")
+        assert isinstance(raw, MPI.Intracomm)
+        assert (raw.rank, raw.size) == (source.rank, source.size)
+        greedy = source.recv_object(aa.ANY_SOURCE, aa.ANY_TAG)
+        members = await source.allgather_object(comm.rank)
+        left = raw.sendrecv(comm.rank, (raw.rank + 1) % raw.size)
+        assert left == members[raw.rank - 1]
+        assert greedy.cancel()
+        if source is not comm:
+            await source.aclose()
+        assert raw.allgather(comm.rank) == members
+        raw.Free()
+
+
+@on_layouts(only=["1x4", "2x3"], backends=["cpu"])
+async def test_dup_mpi4py_refuses_ranks_that_are_threads(comm, queue):
+    with pytest.raises(aa.CommError, match=r"ranks are threads.*one rank of each process"):
+        await comm.dup_mpi4py()
+    leaders = await comm.split(0 if comm.rank % 3 == 1 else None)
+    if leaders is not None and leaders.size > 1:
+        raw = await leaders.dup_mpi4py()
+        assert raw.allgather(comm.rank) == [1, 4]
+        raw.Free()
+
+
+@pytest.mark.mpi
+def test_dup_mpi4py_starts_mpi_for_a_process_without_a_launcher():
+    script = """
+import asyncaccel as aa
+
+async def main(comm):
+    raw = await comm.dup_mpi4py()
+    print(raw.allgather("alone"))
+    raw.Free()
+
+aa.run(main)
+"""
+    job = mpiexec(0, "-c", script)
+    assert (job.stdout, job.stderr, job.returncode) == ("['alone']\n", "", 0)
 
 
 @in_a_job
@@ -100,9 +148,12 @@ async def test_a_cuda_aware_mpi_is_given_the_device_arrays_themselves(comm, queu
     """Managed memory stands in for that support, as any MPI can reach it."""
     import cupy
 
-    def managed(length, value):
+    def allocate(shape, dtype):
         with cupy.cuda.Device(queue.device.index):
-            array = cupy.ndarray(length, float, cupy.cuda.malloc_managed(8 * length))
+            return cupy.ndarray(shape, dtype, cupy.cuda.malloc_managed(8 * int(np.prod(shape))))
+
+    def managed(length, value):
+        array = allocate(length, float)
         queue.fill(array, value)
         return array
 
@@ -116,6 +167,9 @@ async def test_a_cuda_aware_mpi_is_given_the_device_arrays_themselves(comm, queu
         await comm.allgather(y, out=both, queue=queue)
         await comm.alltoall(x, out=y, queue=queue)
         await comm.bcast(x, 1, queue=queue)
+        patch.setattr(queue.device._backend, "scratch", allocate)
+        (moved,) = await comm.migrate([peer, -1, comm.rank], y[49:52], queue=queue)
+    assert (await queue.to_host(moved)).tolist() == [[1, 0], [0, 1]][comm.rank]
     assert (await queue.to_host(both)).tolist() == [1] * 100 + [0] * 100
     assert (await queue.to_host(y)).tolist() == [0] * 50 + [1] * 50
     assert (await queue.to_host(await comm.allreduce(x, queue=queue)) == 2).all()
@@ -215,6 +269,8 @@ from mpi4py import MPI
 comm = aa.Comm()
 part = comm.split(0, -comm.rank).wait()
 assert part.allgather(comm.rank).wait().tolist() == [1, 0]
+with pytest.raises(aa.CommError, match="below MPI_THREAD_MULTIPLE"):
+    comm.dup_mpi4py().wait()
 copy = comm.dup().wait()
 pending = comm.recv_object(aa.ANY_SOURCE)
 MPI.Finalize()
@@ -267,7 +323,7 @@ def test_a_launcher_of_another_mpi_is_noticed(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
     alone = SimpleNamespace(COMM_WORLD=SimpleNamespace(size=1))
     monkeypatch.setattr(library, "mpi", lambda: SimpleNamespace(Is_initialized=lambda: False))
-    monkeypatch.setattr(library, "_running_mpi", lambda: alone)
+    monkeypatch.setattr(library, "running_mpi", lambda: alone)
     with pytest.raises(aa.CommError, match=r"started 4 processes.*mpiexec of the MPI"):
         aa.run(lambda comm: comm.barrier())
 

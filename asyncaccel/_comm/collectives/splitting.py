@@ -7,11 +7,15 @@ from itertools import count
 from typing import Any
 
 from ..._backend.checks import checked_int
+from ..._errors import CommError
+from ..._native import mpi_lock
 from ..._task import Steps
+from .. import library
 from ..channel import Channel
 from ..endpoint import Endpoint
 from ..ownership import this_coroutine
 from ..rank_map import RankMap
+from ..ticket import Mismatch
 from .base import Collective, Part
 from .local_ranks import LocalRanks
 
@@ -43,6 +47,49 @@ class Duplicate(_Derive):
         processes = local_ranks.processes and (yield from local_ranks.processes.duplicate())
         twin = LocalRanks(local_ranks.rank_map, processes, self._check)
         return [part.operation.join(twin, part.rank) for part in parts]
+
+
+class DuplicateForApplication(Collective):
+    """Gives an mpi4py communicator."""
+
+    replayable = False
+    is_always_compared = True
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint, "dup_mpi4py")
+        self.refusal = _why_no_communicator(endpoint.local_ranks.rank_map)
+
+    def rendezvous(self, local_ranks: LocalRanks, parts: list[Part]) -> Steps[list[Any]]:
+        # Each process chooses its own thread level, and none may be left waiting for another.
+        refusals = yield from local_ranks.gather_notes([p.operation.refusal for p in parts])
+        for rank, refusal in enumerate(refusals):
+            if refusal is not None:
+                raise Mismatch(f"rank {rank} cannot have an mpi4py communicator: {refusal}")
+        if local_ranks.processes is not None:
+            return [(yield from local_ranks.processes.duplicate_for_application())]
+        with mpi_lock:
+            return [library.mpi().COMM_SELF.Dup()]
+
+
+def _why_no_communicator(rank_map: RankMap) -> str | None:
+    """It starts MPI, which a process without peers may not have needed so far."""
+    if rank_map.most_slots > 1:
+        return (
+            "this Comm's ranks are threads, and MPI's are processes; use ranks_per_process=1, or "
+            "split off a Comm that has one rank of each process"
+        )
+    if library.is_ranks_child():
+        return "multiprocessing started this process from a rank, so it is not part of the MPI job"
+    try:
+        MPI = library.running_mpi()
+    except CommError as error:
+        return str(error)
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        return (
+            "MPI runs below MPI_THREAD_MULTIPLE, and asyncaccel's threads may call it while you "
+            "do; set mpi4py.rc.thread_level = 'multiple' before importing mpi4py.MPI"
+        )
+    return None
 
 
 class Split(_Derive):
