@@ -147,4 +147,4 @@ async def test_a_timeout_comes_first_and_the_patience_is_spent_only_once(monkeyp
             outcomes = await asyncio.gather(
                 *(request() for _ in range(100)), return_exceptions=True
             )
-    assert all(map(is_deadlock, errors)) and pool.statistics() == (0, 0, 0)
+    assert all(map(is_deadlock, outcomes)) and pool.statistics() == (0, 0, 0)
