@@ -32,12 +32,14 @@ class Reach(NamedTuple):
 def operands_in(values: Sequence[Any]) -> list[Any]:
     """The arrays and `Declared`s among `values`, in tuples and lists too, in order."""
     operands: list[Any] = []
-    _sort(values, operands, [], _MAX_DEPTH)
+    _sort(values, operands, [], [], _MAX_DEPTH)
     return operands
 
 
-def _sort(values: Sequence[Any], operands: list[Any], others: list[Any], depth: int) -> None:
-    """`others` gets what may lead to more arrays."""
+def _sort(
+    values: Sequence[Any], operands: list[Any], others: list[Any], holders: list[object], depth: int
+) -> None:
+    """`others` gets what may lead to more arrays, and `holders` the lists with writable ones."""
     if PLAIN.issuperset(map(type, values)):  # quick for a long list of numbers
         return
     for value in values:
@@ -45,7 +47,10 @@ def _sort(values: Sequence[Any], operands: list[Any], others: list[Any], depth: 
         if kind in PLAIN:
             continue
         if issubclass(kind, tuple | list) and depth:
-            _sort(value, operands, others, depth - 1)
+            start = len(operands)
+            _sort(value, operands, others, holders, depth - 1)
+            if issubclass(kind, list) and any(map(_may_be_replaced, operands[start:])):
+                holders.append(value)
         elif kind is np.ndarray or kind is Declared or is_array(value):
             operands.append(value)
             if value.dtype.kind == "O" if kind is np.ndarray else kind.__dictoffset__:
@@ -65,10 +70,10 @@ def reach_of(
     """What `function(*args)` reads, and what it may write. See `arrays_reached`."""
     operands: list[Any] = []
     others = [function]
-    _sort(args, operands, others, _MAX_DEPTH)
+    holders: list[object] = []
+    _sort(args, operands, others, holders, _MAX_DEPTH)
     reads, writes = _split(operands)
     found = arrays_reached(others, named_only, limit)
-    holders: list[object] = [each for each in args if type(each) is list and _has_writable(each)]
     if not found.arrays:
         return Reach(reads, writes, [], found.is_complete, holders)
     # What is declared about an argument holds however the function gets at that array.
@@ -79,10 +84,8 @@ def reach_of(
     return Reach(reads + more_reads, writes + more_writes, indirect, found.is_complete, holders)
 
 
-def _has_writable(values: list[Any]) -> bool:
-    return any(
-        type(each) is not Declared and not _is_read_only(each) for each in operands_in(values)
-    )
+def _may_be_replaced(operand: object) -> bool:
+    return type(operand) is not Declared and not _is_read_only(operand)
 
 
 def stand_in_for(holder: object) -> Any:

@@ -25,7 +25,8 @@ import numpy as np
 from .._native import Declared, TaskState, has_buffer, info
 from .platforms import PROTOCOLS, SCALARS
 
-#: The most references that one search follows, which bounds what it adds to a submission.
+#: How many references a search follows unless told otherwise. A function may reach a whole data
+#: set, and must not cost its submission more than some milliseconds.
 SEARCH_LIMIT = 10_000
 
 PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})

@@ -3,8 +3,11 @@
 
 @cython.final
 cdef class Results:
-    """A result that is known counts like an argument. One that a task has yet to make counts from
-    the moment it is there, which is before any function that takes it can start."""
+    """Two functions that are given one unfinished Task may both write the array that it will make.
+
+    The search at their submission cannot find that array. So it counts from the moment it is there,
+    which is before either function can start.
+    """
 
     cdef Conflicts conflicts
     #: For each unfinished task: what ends just after it, and the tasks that take its result.
@@ -13,21 +16,14 @@ cdef class Results:
     def __init__(self, Conflicts conflicts):
         self.conflicts, self.awaited = conflicts, {}
 
-    cdef note(self, task, operation, dict regions):
-        """Add what is known to the `regions` of a new task, and see to the rest."""
+    cdef await_arguments(self, task, operation):
         for source in operation.task_arguments():
-            facts = info(source)
-            if facts.is_resolved:
-                known = footprint_of_result(source)
-            else:
-                known = footprint((), facts.operation.result_arrays())
+            if not info(source).is_resolved:
                 if source not in self.awaited:
                     self.awaited[source] = checkpoint((source,), partial(self.arrive, source)), []
                 arrival, takers = self.awaited[source]
                 takers.append(task)
                 operation.prerequisites += (arrival,)
-            for region, writes in known.items():
-                regions[region] = writes or regions.get(region, False)
 
     def arrive(self, source):
         takers = self.awaited.pop(source)[1]

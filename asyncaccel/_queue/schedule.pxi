@@ -30,8 +30,8 @@ cdef class Schedule:
         cdef bint is_essential = facts.is_essential
         cdef bint matters = self.order.infer or is_essential or self.order.conflicts.uses
         cdef dict footprint = footprint_of(operation) if matters else {}
-        if self.order.infer and operation.task_arguments():
-            self.results.note(task, operation, footprint)
+        if self.order.infer:
+            self.results.await_arguments(task, operation)
         if self.owners:
             self.forget_freed_memory(footprint)
         cdef tuple earlier = self.order.earlier(operation, footprint)

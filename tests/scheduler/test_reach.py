@@ -244,12 +244,13 @@ def rebinding(kind):
         "attribute": ((attribute,), lambda: state.u),
         "dict": ((item, fields, "u"), lambda: fields["u"]),
         "list": ((item, items, 0), lambda: items[0]),
+        "inner list": ((lambda pair: item(*pair), (items, 0)), lambda: items[0]),
         "cell": ((cell,), lambda: u),
         "global": ((in_module,), lambda: shared),
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["attribute", "dict", "list", "cell", "global"])
+@pytest.mark.parametrize("kind", ["attribute", "dict", "list", "inner list", "cell", "global"])
 def test_functions_keep_their_order_when_they_replace_an_array(scheduler, kind, monkeypatch):
     monkeypatch.setitem(globals(), "shared", np.zeros(2))
     call, present = rebinding(kind)
