@@ -40,6 +40,7 @@ nav:
       - queues.md
       - memory.md
       - kernels.md
+      - native-kernels.md
       - services.md
       - several-gpus.md
       - communication.md

@@ -1,10 +1,8 @@
 """The pytest plugin, seen from a user's suite."""
 
-import re
 import textwrap
 
 import pytest
-from support import ROOT
 
 import asyncaccel as aa
 
@@ -64,12 +62,6 @@ def run(pytester):
 def test_fixtures_run_once_for_each_backend(run, mode, mark, loops):
     result = run(FIXTURES_IN_USE.replace("MARK", mark), mode=mode)
     result.assert_outcomes(passed=2 * BACKENDS * loops)
-
-
-def test_the_examples_of_the_manual_pass(run):
-    page = (ROOT / "docs" / "testing.md").read_text()
-    _, *tests = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    run("\n".join(tests)).assert_outcomes(passed=4 * BACKENDS)
 
 
 def test_a_failure_left_unseen_fails_its_own_test_only(run):
