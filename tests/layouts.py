@@ -9,6 +9,8 @@ A layout is "processes x threads", and `PLAIN` is one whose Comm has no checks. 
 because starting one takes seconds, and send it the bodies one by one; a failure aborts that job,
 and the next test starts another. Further arguments, from `parametrize` or fixtures, are pickled.
 The bodies must be at module level.
+
+The layouts in `CUDA_AWARE` run over cudasim/mpi/cuda_aware.c, which lets MPI take device memory.
 """
 
 import asyncio
@@ -23,6 +25,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from unittest import mock
@@ -34,6 +37,7 @@ import asyncaccel as aa
 CHECKED = ("1x1", "1x4", "2x1", "3x1", "2x3")
 PLAIN = "2x1-plain"
 LAYOUTS = (*CHECKED, PLAIN)
+CUDA_AWARE = ("2x1-aware", "2x1-plain-aware")
 BODY_SECONDS = 80
 
 
@@ -43,12 +47,14 @@ def on_layouts(body=None, *, only=LAYOUTS, backends=None, env=None):
         return lambda body: on_layouts(body, only=only, backends=backends, env=env)
 
     def test(layout, device, **arguments):
-        processes, threads = map(int, layout.removesuffix("-plain").split("x"))
-        order = (threads, layout == PLAIN, device, env or {}, arguments)
+        shape, *variants = layout.split("-")
+        processes, threads = map(int, shape.split("x"))
+        order = (threads, "plain" in variants, device, env or {}, arguments)
         if processes == 1:
             _run_body(body, *order)
         else:
-            _job(processes).run((inspect.getfile(body), body.__module__, body.__name__, *order))
+            job = _job(processes, "aware" in variants)
+            job.run((inspect.getfile(body), body.__module__, body.__name__, *order))
 
     extra = list(inspect.signature(body).parameters)[2:]
     test.__signature__ = inspect.Signature(
@@ -80,10 +86,25 @@ def _run_body(body, threads, is_plain, device, env, arguments):
         aa.run(main, ranks_per_process=threads)
 
 
-def _command(processes, arguments):
+def _program(name):
     here = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
-    launcher = [shutil.which("mpiexec", path=here), "-n", str(processes)] if processes else []
+    return shutil.which(name, path=here)
+
+
+def _command(processes, arguments):
+    launcher = [_program("mpiexec"), "-n", str(processes)] if processes else []
     return [*launcher, sys.executable, *map(str, arguments)]
+
+
+@cache
+def cuda_aware_variables():
+    """What makes a process's MPI take device memory, and check the context that it is called in."""
+    folder = tempfile.mkdtemp(prefix="cuda_aware")
+    atexit.register(shutil.rmtree, folder)
+    source, library = Path(__file__).parent / "cudasim/mpi/cuda_aware.c", f"{folder}/cuda_aware.so"
+    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-pthread", "-ldl"]
+    subprocess.run([_program("mpicc"), source, "-o", library, *flags], check=True)
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}".strip()}
 
 
 def _environment(extra=None):
@@ -122,12 +143,12 @@ def mpiexec(processes, *arguments, env=None, timeout=60):
 class _Job:
     """Processes under `mpiexec` that sleep on a socket until they are given a body."""
 
-    def __init__(self, processes):
+    def __init__(self, processes, is_aware):
         self._folder = Path(tempfile.mkdtemp(prefix="layouts"))
         self._log = self._folder / "log"
         self._shown = 0
         self._connections = []
-        self._size = processes
+        self._size, self._is_aware = processes, is_aware
         address = str(self._folder / "socket")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(address)
@@ -135,7 +156,7 @@ class _Job:
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 _command(processes, ("-u", "-X", "faulthandler", __file__, address)),
-                env=_environment(),
+                env=_environment(cuda_aware_variables() if is_aware else None),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -175,7 +196,7 @@ class _Job:
         return output
 
     def close(self, patience=10):
-        del _jobs[self._size]
+        del _jobs[self._size, self._is_aware]
         for connection in (*self._connections, self._listener):
             connection.close()
         try:
@@ -190,10 +211,10 @@ class _Job:
 _jobs = {}
 
 
-def _job(processes):
-    if processes not in _jobs:
-        _jobs[processes] = _Job(processes)
-    return _jobs[processes]
+def _job(*kind):
+    if kind not in _jobs:
+        _jobs[kind] = _Job(*kind)
+    return _jobs[kind]
 
 
 @atexit.register

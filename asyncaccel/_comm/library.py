@@ -157,6 +157,17 @@ def abort(code: int) -> NoReturn:
     os._exit(code)
 
 
+def entry_point(name: str) -> Any:
+    """The C function that mpi4py's own calls of that name reach, or None.
+
+    A preloaded layer, such as a profiler, comes first: it must see the runtime's calls too, or it
+    would be asked to test requests that it never saw posted. Then comes the MPI that mpi4py's
+    extension is linked to.
+    """
+    functions = (getattr(ctypes.CDLL(path), name, None) for path in (None, mpi().__file__))
+    return next((function for function in functions if function is not None), None)
+
+
 def is_cuda_aware() -> bool:
     """Whether MPI may be given device pointers. When in doubt, it may not."""
     is_on = switch("ASYNCACCEL_CUDA_AWARE_MPI")
@@ -170,8 +181,7 @@ def _library_is_cuda_aware() -> bool:
         with open("/proc/self/maps") as loaded:
             has_transport = "libmpi_gtl_cuda" in loaded.read()
         return has_transport and os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
-    # A look-up through mpi4py's extension also searches the MPI that it is linked to.
-    query = getattr(ctypes.CDLL(mpi().__file__), "MPIX_Query_cuda_support", None)
+    query = entry_point("MPIX_Query_cuda_support")
     if query is None or query() != 1:
         return False
     vendor, version = mpi().get_vendor()

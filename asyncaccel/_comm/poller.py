@@ -151,11 +151,6 @@ def watch(
     arrays = [buffer for buffer in buffers if buffer is not None]
     gpu = next(filter(None, map(staging.context_of, arrays)), None)
     poller.check_running()
-    try:
-        with gpu.current() if gpu else nullcontext(), mpi_lock:
-            request = post()
-    except mpi().Exception as error:
-        raise as_comm_error(error) from error
     spec = RequestSpec(
         RequestKind.FOREIGN,
         nbytes=sum(array.nbytes for array in arrays),
@@ -163,7 +158,15 @@ def watch(
         is_body=is_matched,
         in_background=in_background,
     )
-    Ticket(spec).start(then, keep=(request, arrays, keep), handle=request.handle)
+    ticket = Ticket(spec)
+    # No other thread may call MPI before the runtime knows which context the request needs.
+    with mpi_lock:
+        try:
+            with gpu.current() if gpu else nullcontext():
+                request = post()
+        except mpi().Exception as error:
+            raise as_comm_error(error) from error
+        ticket.start(then, keep=(request, arrays, keep), handle=request.handle)
 
 
 def completion(post: Callable[[], Any], *buffers: Array | None, keep: object = None) -> Steps[None]:

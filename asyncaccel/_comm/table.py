@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import _native
 from .._task.failure import log
-from .library import mpi
+from .library import entry_point, mpi
 
 #: runtime/requests.c has room for a status of this size.
 _Status = c_int * 32
@@ -43,10 +43,10 @@ def _tested_entry_points() -> tuple[list[Any], int, int, int] | None:
     status = MPI.Status()
     status.source, status.tag = 12345, 23456
     try:
-        # A look-up through mpi4py's extension also searches the MPI that it is linked to.
-        library = ctypes.CDLL(MPI.__file__)
-        names = (f"MPI_{name}" for name in _native.MPI_FUNCTIONS)
-        functions = [kind((name, library)) for kind, name in zip(_TYPES, names, strict=True)]
+        found = [entry_point(f"MPI_{name}") for name in _native.MPI_FUNCTIONS]
+        if None in found:
+            raise ValueError(f"it has no MPI_{_native.MPI_FUNCTIONS[found.index(None)]}")
+        functions = [ctypes.cast(each, kind) for each, kind in zip(found, _TYPES, strict=True)]
         fields = list((c_int * (MPI._sizeof(status) // 4)).from_address(MPI._addressof(status)))
         source_at, tag_at = fields.index(status.source), fields.index(status.tag)
         if len(fields) > len(_Status()) or not _works(functions, source_at, tag_at):

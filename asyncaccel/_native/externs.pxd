@@ -199,6 +199,7 @@ cdef extern from "runtime/requests.h" nogil:
     bint aa_try_lock_mpi()
     void aa_unlock_mpi(bint notifies)
     void aa_unlock_mpi_unchanged()
+    void aa_use_context(void *)
     void aa_follow(aa_request *, aa_link *, aa_request *earlier)
     void aa_begin(aa_request *)
     bint aa_cancel(aa_request *)

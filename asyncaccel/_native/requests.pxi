@@ -66,6 +66,7 @@ cdef class MpiLock:
 
     def __enter__(self):
         lock_mpi()
+        aa_use_context(NULL)
 
     def __exit__(self, kind, error, traceback):
         unlock_mpi()

@@ -38,7 +38,9 @@ static _Atomic(aa_request *) first_report;
 static aa_program *resumed;
 static atomic_int foreground;
 static _Atomic int64_t last_news, eager_until, next_poll;
-static void *context;
+/* The context that the lock's holder has pushed; that of the latest request with device memory; and how many such are posted. */
+static void *context, *latest_context;
+static int on_device;
 static bool has_left, has_news;
 
 bool aa_has_reports(void) { return first_report != NULL; }
@@ -71,12 +73,18 @@ int64_t aa_share_core(int64_t waiting_since) {
     return is_shared ? yielded : 0;
 }
 
-/* An MPI that is given device memory works in the calling thread's context. */
-void aa_use_context(void *wanted) {
+static void switch_context(void *wanted) {
     void *popped;
     if (wanted == context) return;
     if (context) aa_mpi.pop_context(&popped);
     context = wanted && aa_mpi.push_context(wanted) == 0 ? wanted : NULL;
+}
+
+/* An MPI that is given device memory works in the calling thread's context. Any call may move any pending message, so while one is
+ * on a GPU, even a probe or a send from the host needs a context: UCX fails the copy otherwise. */
+void aa_use_context(void *wanted) {
+    if (wanted) switch_context(wanted);
+    else if (on_device && !context) switch_context(latest_context);
 }
 
 /* ---- the order ---- */
@@ -130,6 +138,7 @@ static void conclude(aa_request *request, int error) {
         *(request->previous ? &request->previous->next : &first_posted) = request->next;
         *(request->next ? &request->next->previous : &last_posted) = request->previous;
         foreground -= !request->spec->in_background;
+        on_device -= request->spec->context != NULL;
         has_news |= !request->spec->in_background;
     }
     request->error = error, request->state = AA_ENDED;
@@ -194,6 +203,7 @@ static void post(aa_request *request) {
         last_posted = request;
         foreground += !request->spec->in_background;
         has_news |= !request->spec->in_background;
+        if (request->spec->context) on_device++, latest_context = request->spec->context;
         aa_use_context(request->spec->context);
         aa_take_step(request, NULL);
         /* A test may copy all of a long message. The sends that start with it go first, so that the peer copies meanwhile. */
@@ -223,7 +233,7 @@ bool aa_cancel(aa_request *request) {
     return request->error == AA_CANCELLED;
 }
 
-/* Tests up to a window of requests from `first` on, and gives the one after them. */
+/* Tests up to a window of requests from `first` on, of one GPU at most, and gives the one after them. */
 static aa_request *test_window(aa_request *first, bool *has_long_message) {
     aa_request *window[WINDOW], *next = first;
     aa_handle handles[WINDOW];
@@ -232,17 +242,17 @@ static aa_request *test_window(aa_request *first, bool *has_long_message) {
     void *wanted = NULL;
     int count = 0;
     for (; next && count < WINDOW; next = next->next, count++) {
+        if (!wanted) wanted = next->spec->context;
+        else if (next->spec->context && next->spec->context != wanted) break;
         window[count] = next;
         memcpy((char *)handles + count * size, &next->handles[next->handle_count - 1], size);
         *has_long_message |= next->spec->header.bytes >= LONG_MESSAGE_BYTES;
-        if (!wanted) wanted = next->spec->context;
     }
     for (int from = 0, index, code; from < count; from += index + 1) {
         aa_use_context(wanted);
         if ((index = test_any(count - from, (char *)handles + from * size, status, &code)) < 0) break;
         aa_request *request = window[from + index];
         has_news |= !request->spec->in_background;
-        if (request->spec->context) aa_use_context(request->spec->context);
         handle_ended(request, status, code);
         test_while_it_moves(request);
     }
@@ -289,7 +299,7 @@ void aa_unlock_mpi(bool notifies) {
         first_due = request->next_due;
         request->has_yielded ? pass_turn(request) : post(request);
     }
-    aa_use_context(NULL);
+    switch_context(NULL);
     if (has_news) stay_eager(EAGER_NS), has_news = false;
     aa_program *programs = resumed;
     resumed = NULL, depth = 0;
@@ -329,7 +339,7 @@ void aa_leave_mpi(bool for_good) {
 
 void aa_requests_reset(void) {
     pthread_mutex_init(&lock, NULL);
-    depth = foreground = 0;
+    depth = foreground = on_device = 0;
     first_posted = last_posted = first_due = NULL;
     resumed = NULL, context = NULL;
     first_report = NULL;

@@ -199,6 +199,7 @@ bool aa_cancel(aa_request *);
 void aa_yield_turn(aa_request *);
 void aa_end_request(aa_request *, int error);
 void aa_resume_later(aa_program *);
+/* Until the lock is released. NULL asks for whichever the pending requests need. */
 void aa_use_context(void *);
 /* Poll without pause for about as long as `bytes` may take. */
 void aa_expect_flow(int64_t bytes);
