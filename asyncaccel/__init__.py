@@ -4,6 +4,7 @@ Kernels, copies, host functions and messages are all Tasks: a plain call submits
 at once, and it can be awaited or given to others as `after=`.
 """
 
+from . import random
 from ._array import Array
 from ._backend import Device, Grid, MemoryInfo, default_devices, device, devices, symbol
 from ._comm import ANY_SOURCE, ANY_TAG, Comm, MinMaxSum, Status, run, wrap_request
@@ -35,6 +36,7 @@ from ._kernel import (
     Kernel,
     Op,
     atomic_add,
+    atomic_cas,
     atomic_max,
     atomic_min,
     function,
@@ -88,6 +90,7 @@ __all__ = [
     "TaskStats",
     "all_of",
     "atomic_add",
+    "atomic_cas",
     "atomic_max",
     "atomic_min",
     "check_races",
@@ -100,6 +103,7 @@ __all__ = [
     "local_array",
     "pending",
     "profile",
+    "random",
     "read",
     "run",
     "symbol",

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from . import random
 from .access_values import (
     NEW_ARRAY,
     NUMBER,
@@ -22,7 +23,7 @@ from .access_values import (
     just,
     union,
 )
-from .language import atomic_add, atomic_max, atomic_min, local_array
+from .language import ATOMICS, local_array
 
 REDUCTIONS = ("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var")
 _RESHAPES = ("ravel", "reshape", "squeeze", "transpose", "view")
@@ -50,7 +51,7 @@ def effect_of(callee: Any, args: Sequence[Value], names: Sequence[str]) -> tuple
         if callee.name in _RESHAPES:
             return just(ArrayView(callee.of.number)), NUMBER
     elif isinstance(callee, Known) and callable(function := callee.value):
-        if any(function is atomic for atomic in (atomic_add, atomic_min, atomic_max)):
+        if any(function is atomic for atomic in ATOMICS):
             return NUMBER, union(args if names else args[:1])
         if (result := _result_of_reader(function, args, names)) is not None:
             return result, NUMBER
@@ -63,6 +64,8 @@ def _result_of_reader(function: Any, args: Sequence[Value], names: Sequence[str]
         return NEW_ARRAY
     if function is enumerate and args and set(names) <= {"start"}:
         return just(Several(just(Items((NUMBER, element(args[0]))))))
+    if any(function is generator for generator in random.COMPILED):
+        return NUMBER
     if names:
         return None
     if function is slice:

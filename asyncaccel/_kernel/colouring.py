@@ -6,6 +6,7 @@ kernels themselves, so they are cached on disk and hold no GIL.
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,8 +25,9 @@ Integers: TypeAlias = NDArray[Any]
 _BLOCKS_PER_THREAD = 32
 _SMALLEST_BLOCK = 128
 _MOST_PARTS = 128
-_BLOCK_COLOURS = 62  # One bit each, in an int64 for each cell.
-_FACE_COLOURS = 16  # Each costs a launch.
+_MOST_COLOURS = 62  # One bit each, in an int64 for each cell.
+#: Each costs a launch. Elements get more, as some thirty tetrahedra meet at a node.
+_FACE_COLOURS = 16
 
 _compiled: dict[tuple[Kernel, tuple[Any, ...]], CpuCode] = {}
 
@@ -33,7 +35,7 @@ _compiled: dict[tuple[Kernel, tuple[Any, ...]], CpuCode] = {}
 def plan_faces(
     cells: Integers, threads: int | None
 ) -> tuple[Integers | None, Integers, tuple[int, ...]]:
-    """Group the rows of the `(n, 1)` or `(n, 2)` table `cells`, for CPU threads or a GPU.
+    """Group the rows of the `(n, k)` table `cells`, for CPU threads or a GPU.
 
     Gives the order of the rows (None for their own), each group's span of that order, and the
     groups at which the colours begin and end.
@@ -45,11 +47,13 @@ def plan_faces(
     else:
         cells, cell_count = _compact(cells)
         if threads is None:
-            order, spans, sizes = _single_faces(cells, cell_count)
+            order, spans, sizes = _coloured_faces(cells, cell_count, 1)
         elif blocks := _consecutive_blocks(cells, cell_count, threads):
             spans, sizes = blocks
-        else:
+        elif cells.shape[1] <= 2:
             order, spans, sizes = _tiles(cells, cell_count, threads)
+        else:
+            order, spans, sizes = _scattered_elements(cells, cell_count, threads)
     return order, spans, (0, *np.cumsum(sizes[sizes > 0]).tolist())
 
 
@@ -70,10 +74,10 @@ def _consecutive_blocks(
     Gives None if so many runs touch each other that the threads would mostly wait.
     """
     size = max(-(-len(cells) // (_BLOCKS_PER_THREAD * threads)), _SMALLEST_BLOCK)
-    colours = _colour(cells, cell_count, size, _BLOCK_COLOURS)
+    colours = _colour(cells, cell_count, size, _MOST_COLOURS)
     sizes = np.bincount(colours)
     rounds = np.sum(-(-sizes // threads))
-    if len(sizes) > _BLOCK_COLOURS or rounds > max(1.5 * len(colours) / threads, 4):
+    if len(sizes) > _MOST_COLOURS or rounds > max(1.5 * len(colours) / threads, 4):
         return None
     starts = np.argsort(colours, kind="stable") * size
     return np.stack([starts, np.minimum(starts + size, len(cells))], axis=1), sizes
@@ -100,15 +104,32 @@ def _tiles(cells: Integers, cell_count: int, threads: int) -> tuple[Integers, In
     return order, _spans(bounds), np.bincount(rounds)
 
 
-def _single_faces(cells: Integers, cell_count: int) -> tuple[Integers, Integers, Integers]:
-    """For a GPU: one face for each thread.
+def _scattered_elements(
+    cells: Integers, cell_count: int, threads: int
+) -> tuple[Integers, Integers, Integers]:
+    """Likewise for more than two cells, which no pair of parts need hold.
+
+    If neighbouring cells have similar numbers, sorting gives the rows a useful order.
+    """
+    order, _ = _sort(cells[:, 0], cell_count)
+    if blocks := _consecutive_blocks(cells[order], cell_count, threads):
+        return order, *blocks
+    return _coloured_faces(cells, cell_count, _SMALLEST_BLOCK)
+
+
+def _coloured_faces(
+    cells: Integers, cell_count: int, size: int
+) -> tuple[Integers, Integers, Integers]:
+    """Each face gets a colour, and a thread gets `size` faces of one colour.
 
     Cells with very many faces use up the colours. The faces left over form one last phase, with
     a thread for each cluster that hangs together.
     """
-    order, bounds = _sort(_colour(cells, cell_count, 1, _FACE_COLOURS), _FACE_COLOURS + 1)
-    coloured, sizes = bounds[-2], np.diff(bounds)
-    starts = np.arange(coloured + 1, dtype=order.dtype)
+    limit = _FACE_COLOURS if cells.shape[1] <= 2 else _MOST_COLOURS
+    order, bounds = _sort(_colour(cells, cell_count, 1, limit), limit + 1)
+    coloured, sizes = bounds[-2], -(-np.diff(bounds) // size)
+    runs = [np.arange(begin, end, size) for begin, end in pairwise(bounds[:-1])]
+    starts = np.concatenate([*runs, [coloured]], dtype=order.dtype)
     if sizes[-1]:
         left = order[coloured:]
         clusters = np.empty(len(left), np.int64)
@@ -169,7 +190,7 @@ def _colour_block(block: int, cells: Any, size: int, limit: int, taken: Any, col
 
 @kernel
 def _find_tile(face: int, cells: Any, parts_per_cell: float, tile_of: Any, tiles: Any) -> None:
-    one, other = cells[face, 0], cells[face, -1]
+    one, other = cells[face, 0], cells[face, cells.shape[1] - 1]
     tiles[face] = tile_of[int(one * parts_per_cell), int(other * parts_per_cell)]
 
 
@@ -195,6 +216,7 @@ def _root(parents: Any, cell: int) -> int:
 @kernel
 def _find_clusters(_: int, cells: Any, parents: Any, clusters: Any) -> None:
     for face in range(len(cells)):
-        parents[_root(parents, cells[face, 0])] = _root(parents, cells[face, -1])
+        for k in range(1, cells.shape[1]):
+            parents[_root(parents, cells[face, 0])] = _root(parents, cells[face, k])
     for face in range(len(cells)):
         clusters[face] = _root(parents, cells[face, 0])

@@ -87,17 +87,18 @@ def as_listed(ids: NDArray[Any]) -> Listed:
 class Faces(Irregular):
     """An extent of mesh faces, in which two faces that share a cell never run at once.
 
-    `cells` is `(n, 2)` for interior faces and `(n,)` for boundary faces, and the index is the
-    row. `subset` lists the rows to run, if not all. Both are copied.
+    `cells` is `(n, 2)` for interior faces, `(n,)` for boundary faces, and `(n, k)` for finite
+    elements of k nodes. The index is the row. `subset` lists the rows to run, if not all. Both
+    are copied.
     """
 
     def __init__(self, cells: ArrayLike, *, subset: ArrayLike | None = None) -> None:
         super().__init__()
         table = integer_copy(cells, "the cells of Faces")
-        if table.ndim == 0 or table.shape[1:] not in ((), (1,), (2,)):
+        if table.ndim not in (1, 2) or table.shape[1:] == (0,):
             raise ValueError(
-                "the cells of Faces must have shape (n, 2) for interior faces or (n,) for "
-                f"boundary faces, not {table.shape}"
+                "the cells of Faces must have shape (n, k) for faces or elements that touch k "
+                f"cells each, or (n,) for boundary faces, not {table.shape}"
             )
         dtype = index_dtype(len(table))
         self.blank = Grouped(np.empty((0, 2), dtype), np.empty(0, dtype))
@@ -106,8 +107,8 @@ class Faces(Irregular):
             table = table[self._subset]
         if table.size and table.min() < 0:
             raise ValueError(
-                f"Faces got the cell number {table.min()}, but cells count from 0; put faces "
-                "that have one cell in a Faces of their own, or leave them out with subset="
+                f"Faces got the cell number {table.min()}, but cells count from 0; where a "
+                "row has fewer cells, repeat one of them, or leave the row out with subset="
             )
         self._cells = table if table.ndim == 2 else table[:, np.newaxis]
 

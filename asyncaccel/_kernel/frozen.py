@@ -22,10 +22,12 @@ import numpy as np
 
 from .._array import is_array
 from .._native import MISSING, Slot, Watch
-from .language import BUILTINS, Marked
+from . import random
+from .language import ATOMICS, Marked, local_array
 
 # What these packages define is fixed by their versions, which are part of every cache key.
 _STABLE_PACKAGES = frozenset({"builtins", "cmath", "math", "numba", "numpy", "operator"})
+_BUILTINS = (*ATOMICS, local_array, *random.COMPILED)
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
 #: Where a value lives: the id of a namespace or a cell, its key there, and positions in tuples.
@@ -167,7 +169,7 @@ class Snapshot:
             self._class(kind)
         elif kind.__module__.startswith("numba.core.types"):
             self.note(str(value))
-        elif any(value is builtin for builtin in BUILTINS) or _is_stable(value):
+        elif any(value is builtin for builtin in _BUILTINS) or _is_stable(value):
             self.note(getattr(value, "__module__", None), value.__name__)
         else:
             self._repeatable = False

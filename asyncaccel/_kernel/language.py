@@ -149,7 +149,18 @@ def atomic_max(array: Any, index: int | tuple[int, ...], value: Any) -> Any:
     return _update(array, index, np.maximum, value)
 
 
-def _update(array: Any, index: int | tuple[int, ...], combine: np.ufunc, value: Any) -> Any:
+def atomic_cas(array: Any, index: int | tuple[int, ...], expected: Any, value: Any) -> Any:
+    """Store `value` if `array[index]` is `expected`, in one indivisible step; give the old value.
+
+    The array holds 32- or 64-bit integers.
+    """
+    expected, value = (np.asarray(each).astype(array.dtype) for each in (expected, value))
+    return _update(array, index, lambda old, new: new if old == expected else old, value)
+
+
+def _update(
+    array: Any, index: int | tuple[int, ...], combine: Callable[..., Any], value: Any
+) -> Any:
     with _updating:  # Several queues may be interpreting kernels.
         old = array[index]
         array[index] = combine(old, value)
@@ -164,4 +175,4 @@ def local_array(shape: int | tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return np.zeros(shape, dtype)
 
 
-BUILTINS = (atomic_add, atomic_min, atomic_max, local_array)
+ATOMICS = (atomic_add, atomic_min, atomic_max, atomic_cas)

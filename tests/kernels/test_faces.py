@@ -1,9 +1,10 @@
 """Faces that share a cell never run at once."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
+from scipy.spatial import Delaunay
 
 import asyncaccel as aa
 from asyncaccel._kernel.planning import plan_extent
@@ -13,6 +14,11 @@ def grid_faces(side):
     cells = np.arange(side * side).reshape(side, side)
     pairs = [(cells[:, :-1], cells[:, 1:]), (cells[:-1], cells[1:])]
     return np.concatenate([np.stack(pair, axis=-1).reshape(-1, 2) for pair in pairs])
+
+
+def hexahedra(side):
+    nodes, corners = np.arange(side**3).reshape((side,) * 3), (slice(-1), slice(1, None))
+    return np.stack([nodes[corner].ravel() for corner in product(corners, repeat=3)], axis=1)
 
 
 def meshes():
@@ -28,6 +34,11 @@ def meshes():
         "boundary": rng.integers(0, 60, 5000),
         "one": np.array([[3, 4]]),
         "none": np.empty((0, 2), int),
+        "hexahedra": hexahedra(16),
+        "shuffled hexahedra": rng.permutation(hexahedra(16)),
+        "renumbered hexahedra": rng.permutation(16**3)[hexahedra(16)],
+        "fan of triangles": np.column_stack([grid_faces(30), np.arange(1740) % 3])[:, [0, 2, 1]],
+        "no tetrahedra": np.empty((0, 4), int),
     }
 
 
@@ -80,6 +91,13 @@ def test_an_ordered_mesh_keeps_its_order_and_a_hub_costs_few_launches():
     assert len(plan_extent(aa.Faces(MESHES["hub"]), None).phases) < 20
 
 
+@pytest.mark.parametrize("threads", [2, None])
+def test_tetrahedra_in_no_order_leave_no_thread_with_much_of_the_work(threads):
+    cells = Delaunay(np.random.default_rng(13).random((4000, 3))).simplices
+    (spans, _), phases = plan_extent(aa.Faces(cells), threads)
+    assert np.diff(spans).max() < len(cells) / 40 and len(phases) <= 64
+
+
 @pytest.mark.parametrize("mesh", MESHES)
 async def test_plain_additions_into_cells_are_right_and_repeatable(queue, mesh):
     cells = MESHES[mesh]
@@ -110,7 +128,8 @@ def test_one_faces_object_serves_every_device():
 @pytest.mark.parametrize(
     ("cells", "subset", "error", "message"),
     [
-        ([[0, 1, 2]], None, ValueError, r"shape \(n, 2\)"),
+        ([[[0, 1]]], None, ValueError, r"shape \(n, k\)"),
+        ([[]], None, ValueError, r"not \(1, 0\)"),
         ([[0, -1]], None, ValueError, "cell number -1"),
         ([[0.0, 1.0]], None, TypeError, "integers"),
         ([[0, 1]], [1], ValueError, "has 1 rows"),

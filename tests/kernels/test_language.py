@@ -340,3 +340,40 @@ async def test_the_cpu_can_also_print_and_allocate(capsys):
     async with aa.Queue("cpu") as queue:
         await queue.launch(report, 1)
     assert capsys.readouterr().out == "sum 6 [0 1]\n"
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+async def test_compare_and_swap_builds_a_hash_set(queue, dtype):
+    @aa.kernel
+    def insert(i, keys, table):
+        """Says whether this index was the one to put the key in."""
+        slot = np.int64(keys[i] % 7)
+        while True:
+            old = aa.atomic_cas(table, (0, slot), expected=0, value=keys[i])
+            if old == 0 or old == keys[i]:
+                return old == 0
+            slot += 1
+
+    for size in (0, 1, 2999):
+        keys = np.iinfo(dtype).max - np.random.default_rng(size).integers(0, 90, size, dtype)
+        table, in_python = queue.zeros((1, 100), dtype), np.zeros((1, 100), dtype)
+        count = await queue.launch_reduce(insert, size, queue.to_device(keys), table)
+        assert count == sum(insert.py_func(i, keys, in_python) for i in range(size))
+        for found in (await queue.to_host(table), in_python):
+            np.testing.assert_array_equal(np.sort(found[found != 0]), np.unique(keys))
+
+
+async def test_compare_and_swap_works_on_local_arrays_and_only_on_integers(queue):
+    @aa.kernel
+    def swaps(i):
+        own = aa.local_array(1, np.int32)
+        return aa.atomic_cas(own, 0, 1, 5), aa.atomic_cas(own, 0, 0, -7), own[0]
+
+    assert await queue.launch_reduce(swaps, 1) == (0, 0, -7)
+    swap = aa.kernel(lambda i, x, new: aa.atomic_cas(x, i, 0, new))
+    with pytest.raises(aa.CompileError, match="64-bit integers, not"):
+        await queue.launch(swap, 1, queue.zeros(1), 1)
+    with pytest.raises(aa.CompileError, match="stores integers, not float64"):
+        await queue.launch(swap, 1, queue.zeros(1, int), 0.5)
+    with pytest.raises(IndexError):
+        await queue.launch(swap, 2, queue.zeros(1, int), 1)

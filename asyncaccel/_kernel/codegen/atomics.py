@@ -1,7 +1,8 @@
-"""`atomic_add`, `atomic_min` and `atomic_max`. They are relaxed: they order no other access."""
+"""The `atomic_` functions. They are relaxed: they order no other access."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,12 @@ from .emitter import ADDRESS, Emitter, call_symbol, extremum
 from .kernel_types import is_number
 from .numba_internals import Operation, Value
 
-OPERATIONS = {language.atomic_add: "add", language.atomic_min: "min", language.atomic_max: "max"}
-_PARAMETERS = ("array", "index", "value")
+OPERATIONS = {
+    language.atomic_add: "add",
+    language.atomic_min: "min",
+    language.atomic_max: "max",
+    language.atomic_cas: "cas",
+}
 
 
 def ordering(emitter: Emitter) -> str:
@@ -25,47 +30,55 @@ def ordering(emitter: Emitter) -> str:
 
 
 def resolve(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Operation:
-    names, kinds = [*_PARAMETERS[: len(args)], *keywords], [*args, *keywords.values()]
-    if sorted(names) != sorted(_PARAMETERS) or len(kinds) != len(names):
-        raise misuse(f"the call is {function.__name__}(array, index, value)")
-    places = list(map(names.index, _PARAMETERS))
-    _check(function.__name__, *(kinds[place] for place in places))
+    parameters = list(inspect.signature(function).parameters)
+    names, kinds = [*parameters[: len(args)], *keywords], [*args, *keywords.values()]
+    if sorted(names) != sorted(parameters) or len(kinds) != len(names):
+        raise misuse(f"the call is {function.__name__}({', '.join(parameters)})")
+    places = list(map(names.index, parameters))
+    _check(function, *(kinds[place] for place in places))
 
     def emit(emitter: Emitter, *given: Value) -> Value:
-        array, index, value = (given[place] for place in places)
+        array, index, *values = (given[place] for place in places)
         coordinates = [part.ir for part in subscripts.checked_parts(emitter, array, index)]
         dtype, address = array.type.dtype, subscripts.element_address(emitter, array, coordinates)
-        update = _Update(emitter, OPERATIONS[function], dtype, emitter.cast(value, dtype))
+        operands = [emitter.cast(value, dtype) for value in values]
+        update = _Update(emitter, OPERATIONS[function], dtype, *operands)
         return Value(dtype, update.apply(emitter.pointer(address, dtype)))
 
     return Operation(kinds[places[0]].dtype, emit, may_write=True)
 
 
-def _check(name: str, array: Any, index: Any, value: Any) -> None:
+def _check(function: Any, array: Any, index: Any, *values: Any) -> None:
+    name, takes_floats = function.__name__, function is not language.atomic_cas
+    kinds = (types.Integer, types.Float) if takes_floats else (types.Integer,)
     if not (
         isinstance(array, types.Array)
         and array.mutable
         and array.aligned
-        and isinstance(array.dtype, (types.Integer, types.Float))
+        and isinstance(array.dtype, kinds)
         and array.dtype.bitwidth >= 32
     ):
         raise misuse(
-            f"{name} needs a writable, aligned array of 32- or 64-bit integers or floats, "
-            f"not {array}"
+            f"{name} needs a writable, aligned array of 32- or 64-bit integers"
+            f"{' or floats' * takes_floats}, not {array}"
         )
     axes = tuple(index) if isinstance(index, types.BaseTuple) else (index,)
     if len(axes) != array.ndim or not all(isinstance(axis, types.Integer) for axis in axes):
         raise misuse(f"{name} needs one integer index for each axis of {array}")
-    if not is_number(value) or isinstance(value, types.Complex):
-        raise misuse(f"{name} needs a real number as its value, not {value}")
+    for value in values:
+        if not takes_floats and not isinstance(value, types.Integer | types.Boolean):
+            raise misuse(f"{name} compares and stores integers, not {value}")
+        if not is_number(value) or isinstance(value, types.Complex):
+            raise misuse(f"{name} needs a real number as its value, not {value}")
 
 
 class _Update:
-    """The ways to combine `operand` into an element. Each gives the element's old value."""
+    """The ways to combine an operand into an element. Each gives the element's old value."""
 
-    def __init__(self, emitter: Emitter, operation: str, dtype: Any, operand: Any) -> None:
+    def __init__(self, emitter: Emitter, operation: str, dtype: Any, *operands: Any) -> None:
         self._emitter, self._builder, self._ordering = emitter, emitter.builder, ordering(emitter)
-        self._operation, self._dtype, self._operand = operation, dtype, operand
+        self._operation, self._dtype = operation, dtype
+        self._expected, self._operand = operands[0], operands[-1]  # Only "cas" has two.
 
     def apply(self, pointer: Any) -> Any:
         if not self._emitter.is_for_gpu:
@@ -83,6 +96,10 @@ class _Update:
 
     def _combined(self, old: Any) -> Any:
         builder = self._builder
+        if self._operation == "cas":
+            return builder.select(
+                builder.icmp_unsigned("==", old, self._expected), self._operand, old
+            )
         if self._operation != "add":
             return extremum(builder, self._operation, self._dtype, old, self._operand)
         add = builder.fadd if isinstance(self._dtype, types.Float) else builder.add
@@ -95,6 +112,9 @@ class _Update:
 
     def _atomically(self, pointer: Any) -> Any:
         builder, operation = self._builder, self._operation
+        if operation == "cas":
+            operands = pointer, self._expected, self._operand
+            return builder.extract_value(builder.cmpxchg(*operands, self._ordering, "monotonic"), 0)
         if isinstance(self._dtype, types.Integer):
             prefix = "" if self._dtype.signed or operation == "add" else "u"
             return builder.atomic_rmw(prefix + operation, pointer, self._operand, self._ordering)

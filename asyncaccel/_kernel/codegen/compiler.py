@@ -16,7 +16,7 @@ from numba import types
 
 from ..._errors import CompileError
 from ..._native import Slot
-from .. import language
+from .. import language, random
 from ..failures import Cause, FailureTables, Line
 from ..frozen import FrozenFunction, Snapshot, rebuild_tuple
 from ..signature import Packed
@@ -72,6 +72,7 @@ class Compiler:
         self._builtins: dict[Any, Builtin | Callee] = {
             language.local_array: Builtin("local_array", local_arrays.resolve),
             **{f: Builtin(f.__name__, partial(atomics.resolve, f)) for f in atomics.OPERATIONS},
+            **{f: Builtin(f.__name__, partial(self._resolve_random, f)) for f in random.COMPILED},
         }
         for function in (*maths.RULES, *maths.WITH_KEYWORDS):
             if not numba.is_known(function):
@@ -217,6 +218,16 @@ class Compiler:
         self._callee_failure = None
         return operation
 
+    def _resolve_random(self, function: Any, args: Sequence[Any], keywords: Any) -> Operation:
+        kinds = [*args, *keywords.values()]
+        if not all(isinstance(kind, types.Integer) for kind in kinds):
+            raise diagnosis.misuse(
+                f"aa.random.{function.__name__}(seed, index, draw=0) takes integers, not "
+                f"{', '.join(map(str, kinds))}; make a tuple index into one, as in `i * n + j`"
+            )
+        helper = self.thaw_helper(random.COMPILED[function])
+        return self.call(helper, [types.int64] * len(args), dict.fromkeys(keywords, types.int64))
+
     def _resolve_ours(self, function: Any, args: Sequence[Any], keywords: Any) -> Operation:
         if not isinstance(operation := self.resolve(function, args, keywords), Operation):
             raise diagnosis.misuse(f"{function.__name__} cannot take ({', '.join(map(str, args))})")
@@ -297,4 +308,4 @@ class Compiler:
 
 
 def _is_ours(function: FunctionType) -> bool:
-    return function.__code__.co_filename.startswith(os.path.dirname(__file__) + os.sep)
+    return function.__code__.co_filename.startswith(os.path.dirname(language.__file__) + os.sep)

@@ -231,8 +231,8 @@ class Builder:
 class Emitter(Builder):
     """Emits into one function. An entry point gives `on_error`, its response to a failed call.
 
-    The functions of this package are `is_trusted`: their subscripts need no checks, and the line of
-    a failure is that of the user's call.
+    The functions of this package are `is_trusted`: their subscripts need no checks, so none may
+    count from the end, and the line of a failure is that of the user's call.
     """
 
     def __init__(
