@@ -38,7 +38,8 @@ def arrivals(rank, destinations, arrays):
 async def test_rows_arrive_by_source_rank_and_then_by_row(comm, queue):
     rng = np.random.default_rng(comm.size)
     for case, index_type in enumerate(["i8", "i4", "u1", "i1", "u8", "i2"]):
-        lengths = rng.choice([0, 1, 7, 33, 40_001 if case == 1 else 64], comm.size) * (case > 0)
+        lengths = rng.choice([0, 1, 7, 33], comm.size) * (case > 0)
+        lengths[-1] += 30_001 * (case % 2)  # enough to be sorted and picked off the loop
         lowest = -3 if index_type[0] == "i" else 0
         destinations = [rng.integers(lowest, comm.size, n).astype(index_type) for n in lengths]
         kinds = [ROWS[case], *(ROWS[k] for k in rng.integers(len(ROWS), size=case % 3))]

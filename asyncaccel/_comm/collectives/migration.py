@@ -20,6 +20,8 @@ from .moves import Shares
 
 #: Sorting the destinations takes this many times as long as copying them.
 _SORTING_COST = 8
+#: Picking the rows of a smaller array takes less time than handing that to another thread.
+_INLINE_BYTES = staging.INLINE_BYTES // 4
 
 
 class _Outbox(NamedTuple):
@@ -86,7 +88,9 @@ class Migrate(Collective):
         blocks = [self._buffer(len(order), array) for array in self._arrays]
         executor = staging.side_executor(backend)
         for block, array in zip(blocks, self._arrays, strict=True):
-            if block.nbytes:
+            if self._gpu is None and array.nbytes <= _INLINE_BYTES:
+                block[...] = array[order]
+            elif block.nbytes:
                 yield step(backend.copy_rows(block, array, src_rows=order), executor)
         return _Outbox(counts, blocks)
 
