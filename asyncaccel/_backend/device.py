@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -17,9 +17,12 @@ from .._kernel.extents import Irregular
 from .._kernel.source import survey
 from .._native import Binder, Captures, LaunchConfig, Template, Work, checked_dtype
 from .._task import Executor, Operation, Task
+from .._task.current_device import call_on_device
 from .._task.handle import Handle
 from .checks import Shape, checked_shape
 from .device_graph import DeviceGraph, GraphNode
+
+T = TypeVar("T")
 
 MARKER = Work(Template("marker", is_fence=True))
 #: For an exchange with nobody. Unlike a marker, it is no fence and cannot be cancelled.
@@ -255,6 +258,14 @@ class Device(Handle):
     def mapped(self, shape: Shape, dtype: DTypeLike = float) -> NDArray[Any]:
         """A page-locked host array that kernels can also take as an argument."""
         return self.pinned(shape, dtype)
+
+    async def run(self, fn: Callable[..., Awaitable[T]], *args: Any) -> T:
+        """`await fn(*args)` with this GPU as the current device of CuPy and other libraries.
+
+        Unlike `with cupy.cuda.Device(k)`, it leaves other coroutines theirs while `fn` awaits.
+        The asyncio or trio tasks that `fn` starts are among those.
+        """
+        return await call_on_device(self._backend.context, fn, *args)
 
     def __reduce__(self) -> tuple[Callable[[str], Device], tuple[str]]:
         """Another process gets its own device of that name."""

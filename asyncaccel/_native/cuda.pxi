@@ -85,9 +85,9 @@ cdef inline check(int status, str call):
 @cython.final
 cdef class CupyReader(ArrayReader):
     cdef list backends
-    cdef type pooled_memory
+    cdef tuple pooled_memory
 
-    def __init__(self, list backends, type pooled_memory):
+    def __init__(self, list backends, tuple pooled_memory):
         self.backends, self.pooled_memory = backends, pooled_memory
 
     cdef ArrayRef read(self, array):
@@ -104,7 +104,7 @@ cdef class CupyReader(ArrayReader):
         if bits & (ref.dtype.itemsize - 1) or ref.dtype.type_num == cnp.NPY_VOID:
             ref.flags |= UNALIGNED
         memory = data.mem
-        if type(memory) is not self.pooled_memory:
+        if type(memory) not in self.pooled_memory:
             # CuPy's arrays have neither of these, so `foreign.py` notes them on their memory.
             ref.flags |= UNPOOLED | (READ_ONLY if getattr(memory, "is_read_only", False) else 0)
             ref.stream = getattr(memory, "stream_of_writer", None)

@@ -42,13 +42,16 @@ cdef class Context:
         cdef Handle current
         if self.handle == NULL:
             self.context
+        if self.index != 0:  # seldom current, so asking first would only add a call
+            check(driver.cuCtxPushCurrent(self.handle), "cuCtxPushCurrent")
+            return True
         check(driver.cuCtxGetCurrent(&current), "cuCtxGetCurrent")
         if current == self.handle:
             return False
         check(driver.cuCtxPushCurrent(self.handle), "cuCtxPushCurrent")
         # CuPy binds a context only once for each thread, and takes ours for that. To CuPy, a thread
         # without one is on the first GPU anyway, so that GPU's can stay.
-        return current != NULL or self.index != 0
+        return current != NULL
 
     cpdef leave(self):
         cdef Handle popped
@@ -164,6 +167,28 @@ cdef class Context:
                         (at_once if waits_for_peer else in_place).append(task)
         if in_place or at_once:
             end_early(in_place, at_once, Failure(self.fault_error(), f"cuda:{self.index}"), None)
+
+
+@cython.final
+cdef class CurrentContext:
+    """Makes a GPU current for a user's function, and then gives the thread back its own.
+
+    The function may choose another GPU, as by `with cupy.cuda.Device(k)` around an await. It gets
+    that one back when this is entered again.
+    """
+
+    cdef Handle handle
+
+    def __init__(self, Context gpu not None):
+        if gpu.index == 0 and gpu.enter():  # binds a thread that has none; `enter` says why
+            gpu.leave()
+        self.handle = <Handle><uintptr_t>gpu.context
+
+    def __enter__(self):
+        check(driver.cuCtxPushCurrent(self.handle), "cuCtxPushCurrent")
+
+    def __exit__(self, kind, error, traceback):
+        check(driver.cuCtxPopCurrent(&self.handle), "cuCtxPopCurrent")
 
 
 cdef uint64_t device_address(uint64_t host_address, uint64_t *allocation) except? 0:

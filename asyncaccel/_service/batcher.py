@@ -166,7 +166,9 @@ class Batcher(Generic[T, R]):
                     calls = self._cut()
                     self._running += 1
                     try:
-                        entries = await self._fn(queue, [call.item for call in calls])
+                        entries = await queue.device.run(
+                            self._fn, queue, [call.item for call in calls]
+                        )
                     finally:
                         self._running -= 1
                         if self._borrowers:

@@ -137,7 +137,7 @@ class Map(Generic[T, R]):
             async with loan as queue:
                 await anyio.lowlevel.checkpoint_if_cancelled()  # the block may have been left
                 try:
-                    result = await self._fn(queue, item)
+                    result = await queue.device.run(self._fn, queue, item)
                 except BaseException:
                     self._taking.cancel()  # now, as the loan may take long to end
                     raise

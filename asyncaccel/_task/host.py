@@ -15,8 +15,9 @@ from typing import Any
 
 from .._array import Reach, reach_of, stand_in_for, undeclared
 from .._errors import ClosedError, DependencyError, Error, TaskCancelled
-from .._native import Operation, Withdrawal
+from .._native import Context, Operation, Withdrawal
 from . import callers, graph
+from .current_device import call_on_device, device_current
 from .failure import Failure
 from .loops import call_on_loop, coroutine_id, host_coroutines, in_trio_task, running_loop
 from .progress_thread import progress_thread
@@ -107,7 +108,8 @@ class HostCall(Operation):
 
     def call(self, task: Task[Any]) -> Any:
         """Runs on the host thread, without the lock."""
-        result = self.context.copy().run(self.function, *self.arguments())
+        with device_current(None if self.is_copy else _gpu_of(task)):
+            result = self.context.copy().run(self.function, *self.arguments())
         if inspect.iscoroutine(result):
             result.close()
             raise TypeError(
@@ -134,6 +136,11 @@ class HostCall(Operation):
         if callers.on_this_thread() is task:
             return "which is the caller; submit from it without waiting, or make it detached"
         return None
+
+
+def _gpu_of(task: Task[Any]) -> Context | None:
+    executor = graph.info(task).executor
+    return None if executor is None else executor.backend.context
 
 
 def _as_failure(task: Task[Any], error: BaseException) -> BaseException:
@@ -214,7 +221,9 @@ async def _await_call(task: Task[Any]) -> Any:
     callers.awaiting.set(weakref.ref(task))
     host_coroutines[key := coroutine_id()] = task
     try:
-        return await _call_of(task).function(*_call_of(task).arguments())
+        return await call_on_device(
+            _gpu_of(task), _call_of(task).function, *_call_of(task).arguments()
+        )
     finally:
         host_coroutines.pop(key, None)
 

@@ -47,3 +47,21 @@ def test_a_task_makes_its_own_calls_one_event_record_and_no_allocation(gpu, cuda
     calls = {name: count for name, count in made.items() if name.startswith("cu")}
     assert sum(calls.pop(name, 0) for name in CHECKS) == checks
     assert {name: calls[name] for name in calls.keys() - WAITS} == {**own, "cuEventRecord": 1}
+
+
+def test_a_launch_on_a_later_gpu_switches_context_in_place_of_asking_for_it(second_gpu, cudasim):
+    x = second_gpu.zeros(16)
+    for _ in range(3):
+        second_gpu.launch(add, 16, x, 1.0).wait()
+    before = Counter(cudasim.counts())
+    second_gpu.launch(add, 16, x, 1.0).wait()
+    made = Counter(cudasim.counts()) - before
+    assert {name: made[name] for name in made.keys() - WAITS if name.startswith("cu")} == {
+        "cuCtxPushCurrent": 2,
+        "cuCtxPopCurrent": 2,
+        "cuStreamIsCapturing": 1,
+        "cuThreadExchangeStreamCaptureMode": 2,
+        "cuStreamQuery": 1,
+        "cuLaunchKernel": 1,
+        "cuEventRecord": 1,
+    }

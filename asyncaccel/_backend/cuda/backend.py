@@ -33,7 +33,7 @@ def open_backends(count: int) -> list[CudaBackend]:
     gpus.extend(map(Gpu, range(count)))
     backends: list[CudaBackend] = []
     backends.extend(CudaBackend(gpu, backends) for gpu in gpus)
-    reader = _native.CupyReader(backends, cupy.cuda.memory.PooledMemory)
+    reader = _native.CupyReader(backends, (cupy.cuda.memory.PooledMemory,))
     _native.register_reader(cupy.ndarray, reader)
     return backends
 

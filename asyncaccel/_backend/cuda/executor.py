@@ -10,9 +10,9 @@ import cupy
 from ... import _native
 from ..._array import array_ref, arrays_in
 from ..._task import Operation, Task, step
-from ..._task.progress_thread import progress_thread
 from ..device import MARKER
 from . import foreign
+from .freeing import FreedOffLoop
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
@@ -72,17 +72,7 @@ class CudaExecutor(_native.StreamExecutor):
         own = (self.backend.index, self.pointer)
         busy = [each for each in streams if foreign.is_busy(*each) and each != own]
         tasks = tuple(_mark(self.backend.siblings[index], stream) for index, stream in busy)
-        return tasks, (_FreedOffLoop(slow_to_free), keep) if slow_to_free else keep
-
-
-class _FreedOffLoop:
-    """Freeing memory that is not from a pool waits for the whole device."""
-
-    def __init__(self, objects: object) -> None:
-        self._objects, self._discard = objects, progress_thread.deferred_frees.append
-
-    def __del__(self) -> None:
-        self._discard(self._objects)
+        return tasks, (FreedOffLoop(self.backend.gpu, slow_to_free), keep) if slow_to_free else keep
 
 
 def _mark(backend: CudaBackend, stream: int) -> Task[Any]:
