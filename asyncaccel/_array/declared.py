@@ -76,7 +76,7 @@ def reach_of(
     found = arrays_reached(others, named_only, limit)
     if not found.arrays:
         return Reach(reads, writes, [], found.is_complete, holders)
-    # What is declared about an argument holds however the function gets at that array.
+    # A function that is given `aa.read(u)` only reads `u`, even if its closure has that too.
     given = {id(undeclared(each)) for each in operands}
     more_reads, more_writes = _split([each for each in found.arrays if id(each) not in given])
     holders += found.holders_of(more_writes)

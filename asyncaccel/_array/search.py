@@ -176,7 +176,9 @@ class _Search:
             for name in global_names:
                 its_class: type = type(value := scope.get(name))
                 if _kind_of(its_class) is not _Kind.EMPTY:
-                    self._push([value], name)  # interned, so one object stands for the global
+                    # The holder is the name, which is interned. With the module's dict in its
+                    # place, all functions of a module that use any global array would conflict.
+                    self._push([value], name)
             self._names |= names
             self._names_all |= not names.isdisjoint(_REFLECTION)
             for name in list(self._unnamed) if self._names_all else self._unnamed.keys() & names:
@@ -190,7 +192,8 @@ class _Search:
             self._push(list(facts.operation.result_arrays()))
 
     def _enter_array(self, array: Any) -> None:
-        # What else an array refers to is the whole that it is a view of.
+        # Not all that it refers to: a view's base is the whole array, and two functions that have
+        # different rows of that would conflict.
         if attributes := _attributes(array):
             self._push_if_named(attributes)
         if issubclass(type(array), np.ndarray) and array.dtype.kind == "O":

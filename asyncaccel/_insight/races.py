@@ -106,7 +106,8 @@ class RaceChecker(Observer):
         earlier = [node for node in dict.fromkeys(earlier + callers) if not node.is_retired]
         is_nested = False
         for rival in not_followed(self._conflicts.earlier(touched), earlier):
-            # A host task may well wait for what it submits, and then its followers do too.
+            # A host task that submits this one may well wait for it. What follows that host task
+            # then follows this one too, though no order says so.
             if any(not caller.has_ended and rival.follows(caller) for caller in callers):
                 is_nested = True
             else:

@@ -17,7 +17,8 @@ from .._task.protocols import current_rank
 from .events import COMMUNICATION, TaskEvent, TaskStats
 from .totals import BusyTime, NameTotals
 
-#: Drains follow each other, so the tasks that one stands for would add up without end.
+#: A task after a drain lists the tasks that the drain stands for. Each drain follows the one before
+#: it, so in a long loop that list would grow without end.
 _MAX_JOINED = 1024
 
 
@@ -130,7 +131,8 @@ class Recorder(Observer):
     def _without_waiting(
         self, times: tuple[float, float], awaited: tuple[Task[Any], ...]
     ) -> tuple[float, float]:
-        """An exchange is started once a GPU has the work before it, and then waits for that."""
+        """A halo exchange starts as soon as the GPU has been given the kernel before it. The time
+        until that kernel ends is the kernel's, and must not count as communication."""
         started, ended = times
         for earlier in map(graph.info, awaited):
             if earlier.times and earlier.state == graph.State.SETTLED:
@@ -170,7 +172,7 @@ class Recorder(Observer):
                     queue,
                     own_rank if rank is None else rank,
                     str(place),
-                    min(submitted - self._began, times[0] + shift),  # it may be noted late
+                    min(submitted - self._began, times[0] + shift),  # never after its start
                     times[0] + shift,
                     times[1] + shift,
                     nbytes,

@@ -36,7 +36,7 @@ class Watchdog(Observer):
     def submitted(
         self, task: Task[Any], order: tuple[Task[Any], ...], after: tuple[Task[Any], ...]
     ) -> None:
-        # Having been idle is not being stuck.
+        # The first task after an idle hour must not be reported as stuck for that hour.
         if len(graph.busy) == graph.info(task).group.pending == 1:
             self._due = monotonic() + self._seconds
 

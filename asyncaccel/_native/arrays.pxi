@@ -121,7 +121,7 @@ cpdef ArrayRef array_ref(value, role="the argument"):
     """Describe an array of any library, without a copy."""
     cdef ArrayReader reader
     if not cnp.PyArray_Check(value):
-        if type(value) is Declared:  # whoever takes an array this way knows how it is used
+        if type(value) is Declared:  # as in `fill(aa.write(x), 0)`, which knows its access anyway
             return array_ref((<Declared>value).array, role)
         reader = reader_of(value)
         return array_ref(adopt_array(value, role), role) if reader is None else reader.read(value)
@@ -152,7 +152,8 @@ def region_of(value):
         if isinstance(value, np.void):  # a view of one record
             return np.frombuffer(value, np.uint8).ctypes.data, (), (), value.itemsize
         ref = array_ref(value)
-        if type(ref.owner.base) is not bytes:  # which an image, say, makes anew for each export
+        # An image, say, exports a new `bytes` each time, whose address tells nothing.
+        if type(ref.owner.base) is not bytes:
             return ref.region
     except Exception:
         pass

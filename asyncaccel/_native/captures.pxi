@@ -77,7 +77,7 @@ cdef bint is_as_expected(value, expected, list values) except -1:
                 return False
         return True
     if type(value) is float:
-        return value == expected and value != 0  # zero has two signs
+        return value == expected and value != 0  # 0.0 == -0.0, but they compile differently
     return type(value) in (int, str) and value == expected
 
 

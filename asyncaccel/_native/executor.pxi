@@ -88,7 +88,8 @@ cdef class Executor:
         return self.max_in_flight and len(self.in_flight) >= self.max_in_flight
 
     cdef hold_until_room(self, TaskState task):
-        """Waking for every task that ends would cost more than the tasks; so wait for half."""
+        """Hold the task until half of those in flight have ended. With small kernels, waking the
+        loop as each one ends would cost more than the kernel."""
         put_back(task)
         self.waiting[task] = None
         if self.makes_room is None:

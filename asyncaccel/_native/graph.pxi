@@ -114,7 +114,7 @@ cdef add_task(TaskState task, order, after):
             prerequisites = operation.prerequisites
         if prerequisites:
             add_dependencies(task, checked_tasks(prerequisites))
-    except BaseException as error:  # a signal's, or a lack of memory
+    except BaseException as error:  # Ctrl-C or a MemoryError, with the task linked in already
         propagate_failure([task], Failure(interrupted(task, error), describe(task)), None)
         raise
     if failure is not None and not operation.runs_after_failure:
@@ -153,7 +153,8 @@ cdef add_dependencies(TaskState task, tuple tasks):
 
 
 cdef tell_observers(str hook, tuple arguments):
-    """The change is half made, so it must go on whatever an observer does."""
+    """A profiler that raised here would leave a task half linked, and its queue hanging. So its
+    exception is reported only once the lock is released."""
     for observer in tuple(observer_list):
         try:
             getattr(observer, hook)(*arguments)
@@ -188,7 +189,9 @@ def submit_drain(TaskState task not None, Group group not None):
     cdef TaskState earlier = group.last
     cdef list order = []
     while earlier is not None and not earlier.flags & DRAINED:
-        order.append(earlier)  # latest first, so that mostly one end needs a wake-up
+        # Latest first: the drain asks to hear of the first that has not ended, and by the end of
+        # the latest the others have mostly ended too.
+        order.append(earlier)
         earlier = earlier.previous
     if earlier is not None:
         order.append(group.latest_drain)
@@ -241,7 +244,7 @@ def restart_as(TaskState task not None, Operation operation not None, tuple afte
 
 
 cdef put_back(TaskState task):
-    """For a starting task that has done nothing yet."""
+    """Hold a starting task again, as when its executor has no room. It must have done nothing."""
     set_state(task, HELD)
     task.has_started = False
 
@@ -251,7 +254,7 @@ def replace_with(TaskState task not None, TaskState heir not None):
     if task.state == SUSPENDED:
         set_state(task, HELD)
         task.ordered = 1
-    task.has_started = True  # the heir goes on with what the task keeps alive
+    task.has_started = True  # or withdrawing it would release the arrays that the heir uses
     earlier = as_tuple(task.predecessors)
     submit(heir, earlier[:task.ordered], earlier[task.ordered:])
     follow(task, (heir,))
@@ -277,7 +280,7 @@ cdef advance_ready():
                 continue
             done += 1
             advance(<TaskState>ready[done - 1])
-        except BaseException as error:  # a signal's: the other tasks must still start
+        except BaseException as error:  # Ctrl-C; tasks left on the list would never start
             interruption = error
     if done:
         ready.clear()
@@ -394,11 +397,13 @@ cdef settle(TaskState task):
         tell_observers("settling", (task,))
     set_state(task, SETTLED)
     if type(task.followers) is list and not task.has_job:
-        # The host releases these together, and the first to be issued starts at once.
+        # They all become ready now, and an idle worker starts the first that it gets, before it
+        # can compare that one's priority with the others'.
         (<list>task.followers).sort(key=priority_of)
     look_again_at(task.followers)
     leave_group(task)
-    # If nobody else has the task, its result goes with it.
+    # If the program has dropped the task, this is the last reference to its result, whose
+    # destructor must not run under the lock.
     if task.value is not None:
         to_release.append(task)
     if task.predecessors is not None:
@@ -519,7 +524,8 @@ cdef bint is_stopped_by(Failure failure, TaskState task, TaskState earlier) exce
     cdef Failure blocking = task.blocking_failure
     if blocking is None:
         return True
-    # The task is stopped already, but if that has been seen there may be new work behind it.
+    # Another failure has stopped the task already. If the program has seen that one, it may have
+    # submitted new work behind the task, which this failure must still reach.
     if not blocking.seen or blocking is failure:
         return False
     if failure.seen and blocking.propagated_at == submission_count:
@@ -572,7 +578,8 @@ cdef resolve_badly(TaskState task, Failure failure, error):
 
 
 cdef stop_waiting_for_peers(TaskState task):
-    """Like a held task, a withdrawn job drops an `after=` whose message may never come."""
+    """A job that was withdrawn stays in the workers' graph until the jobs before it end. If its
+    `after=` is a receive whose message never comes, its queue could then never be closed."""
     cdef TaskState earlier
     for earlier in as_tuple(task.predecessors)[task.ordered:]:
         if earlier.has_job and earlier.flags & BEHIND_PEER:

@@ -39,7 +39,7 @@ cdef int lock_graph(long long microseconds=-1) except -1:
         aa_hold_signals()
     try:
         if thread == main_thread:
-            PyErr_CheckSignals()  # one that came just before
+            PyErr_CheckSignals()  # a Ctrl-C from just before would raise in mid-change
         acquired = PyThread_acquire_lock_timed(mutex, 0, 0)
         if not acquired:
             if not Py_IsInitialized():  # daemon threads never run again, so none will let go
@@ -93,7 +93,8 @@ cdef drop_released():
 
 
 cdef call_deferred():
-    # The list is made first: making it may run the collector, and with that other threads.
+    # Not `list(to_call)`: allocating may run the collector, whose destructors may let other threads
+    # in. What they added between the copy and the deletion would never be called.
     cdef list calls = []
     calls.extend(to_call)
     del to_call[:]

@@ -202,7 +202,8 @@ cdef class Run:
     cdef aa_program program
     cdef readonly Program operation
     cdef readonly list requests
-    #: Its task was cancelled, and it goes on for its send alone.
+    #: The await of a `sendrecv` was cancelled, which withdrew its receive. The send goes on, since
+    #: the peer is waiting for it.
     cdef public bint only_sends
     cdef Plan plan
     #: The bases, then the requests, then the kernels.
@@ -309,8 +310,9 @@ cdef class Run:
         if code == AA_WITHDRAWN:
             return TaskCancelled(f"the rest of {self.plan.label!r} was withdrawn")
         if code == AA_REQUEST_FAILED:
-            first *= self.program.pass_ + 1 == self.program.passes
-            return self.requests[first + step.index].exception()
+            # The last pass has requests of its own, which come after those of the other passes.
+            is_last_pass = self.program.pass_ + 1 == self.program.passes
+            return self.requests[(first if is_last_pass else 0) + step.index].exception()
         if step.kind == AA_TAKE_BUFFER:
             return MemoryError(f"no memory for the buffers of {self.plan.label!r}")
         return runtime_error(code) or (<Work>self.operation.kernels[step.index]).exception(code)

@@ -18,9 +18,11 @@ cdef double DRIVEN_INTERVAL = 0.004
 #: run with the lock held, and say whether anything moved.
 cdef dict pollers = {}
 cdef double eager_until
-#: Withdraws what must not get a message. Called with the lock held, also before communicating.
+#: Withdraws each `recv_object` whose Task was dropped, before it can take a message and lose it.
+#: Called with the lock held, also before each call that communicates.
 cdef object before_polling
-#: What `poll_delay` last said. Those who were told to poll less than is now needed get notified.
+#: What `poll_delay` last said. A loop that was told not to poll, or only at intervals, is asleep
+#: and must be notified when another thread posts a request.
 cdef bint was_told_to_stop = True, was_told_to_pause = True
 
 
@@ -32,7 +34,7 @@ cpdef progress():
     """End the tasks whose jobs have ended, poll, and start what that makes ready."""
     lock_graph()
     try:
-        if lock_depth == 1:  # or else a change may be half made
+        if lock_depth == 1:  # or else a destructor is calling, in the middle of a change
             reap()
             if before_polling is not None:
                 before_polling()
@@ -182,7 +184,8 @@ cdef bint spin_on_job(aa_job *job) noexcept:
     with nogil:
         if job == NULL:
             return aa_spin_again(began - AA_BUSY_NS, AA_SPIN_NS)
-        # A worker that slept may take longer than a spin to wake, and then we would sleep too.
+        # A worker that slept may take longer than a spin to wake. If we slept meanwhile, each await
+        # of a loop would pay for two wake-ups, so a job that has not begun gets longer.
         limit = 3 * AA_SPIN_NS if job.status == AA_WAITING else AA_SPIN_NS
         again = aa_spin_again(began, limit)
         while again and not aa_has_ended(job):

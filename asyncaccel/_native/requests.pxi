@@ -24,7 +24,8 @@ cpdef enum RequestError:
     UNMATCHED = AA_UNMATCHED
     FINALISED = AA_FINALISED
 
-#: Until then nothing calls MPI, and thread ranks are spared a change of hands of the GIL.
+#: Whether `set_mpi_table` has been called. Until then no step can call MPI, so ranks that are
+#: threads of one process need not release the GIL around each.
 cdef bint has_mpi
 #: Requests that were withdrawn before their turn. They yield it once the graph's change is
 #: complete, or else followers that are being withdrawn too would be posted.
@@ -43,6 +44,7 @@ def set_mpi_table(functions, byte, any_source, any_tag, handle_bytes, source_off
 
 
 def set_max_count(int count):
+    """Lets tests reach the code for messages of 2 GiB and more with small ones."""
     aa_mpi.max_count = count
 
 
@@ -332,7 +334,8 @@ cdef class Request:
             unlock_mpi()
             if not is_over:
                 return
-        # MPI may still use the buffers of what was posted when it ended.
+        # A request that was still posted when MPI was finalised is kept for good, since MPI may
+        # yet use its buffers.
         if not self.is_held or self.request.is_reported or self.request.error == AA_FINALISED:
             return
         if self.entered_in is not None and self.entered_in.get(self.spec.key) is self:
@@ -483,7 +486,7 @@ cdef deliver_request_news():
     for request in requests:
         try:
             call_back(request)
-        except BaseException as error:  # a signal's: the others must still hear
+        except BaseException as error:  # Ctrl-C; the other requests are reported only once
             interruption = error
     if interruption is not None:
         raise interruption

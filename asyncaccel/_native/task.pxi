@@ -119,7 +119,8 @@ cdef class Group(Report):
         return self.first
 
     def remove(self, failure):
-        """A seen failure stops nothing, so its tasks must go: their tracebacks hold arrays."""
+        """Forget a failure that has been seen. An idle queue has kept the failed task, to stop the
+        next one; now it would only keep the arrays that are in the traceback."""
         with lock:
             self.unseen.pop(failure, None)
             if all([(<TaskState>task).state == SETTLED for task in as_tuple(self.tail)]):
@@ -129,7 +130,8 @@ cdef class Group(Report):
 
 
 cdef trim_tail(Group group):
-    """Once its tail has settled, a failure must still stop the next task, but no result live on."""
+    """Drop a tail that has settled, or an idle queue would keep its last result alive. Only tasks
+    with a failure stay, since the next task must still be skipped."""
     cdef TaskState task
     if group.tail is not None:
         to_release.append(group.tail)
@@ -238,7 +240,8 @@ def recorded_task(type kind, Operation operation not None, Group group not None,
     return task
 
 
-# A loop submits from the same places again and again.
+# The last answers of `is_our_code`. A loop submits from the same places again and again, so these
+# spare most submissions a comparison of file names.
 cdef object latest_own_code, latest_other_code
 
 
@@ -403,7 +406,8 @@ cdef class TaskInfo:
 
     @property
     def times(self):
-        """Its start and end if it is timed and has started; both its issue until it is reaped."""
+        """Its start and end, if it is timed and has started. Until its job is reaped, both are the
+        time at which it was issued."""
         cdef Timing timing = self.task.timing
         return (timing.started, timing.ended) if timing is not None and timing.started else None
 

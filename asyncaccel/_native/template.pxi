@@ -25,7 +25,8 @@ cdef enum:
 # A kernel that fails fills in a *failure record*; `_kernel/failures.py` has its fields.
 cpdef enum:
     RECORD_WORDS = 16
-    #: On the CPU, links the records that came too late. In a CUDA graph, says which node failed.
+    #: When several CPU threads fail at once, this word links the records of all but the first,
+    #: for Python to free. In a CUDA graph, it says which node failed.
     RECORD_NODE = 2
 
 
@@ -144,7 +145,8 @@ cdef class Command:
 cdef class Work(Operation):
     """A template, the words of one call, and the arrays that the words point into.
 
-    It spares the cycle collector's header; see `CollectableWork`.
+    A backlog may have millions, so the cycle collector does not track them. NumPy's own arrays
+    cannot form a cycle with one; for other arrays there is `CollectableWork`.
     """
 
     cdef readonly Template template
@@ -276,7 +278,7 @@ cdef class Work(Operation):
         written = template.written
         if type(written) is not tuple:
             written = tuple(written())
-            if template.build is None:  # until then, the compiler may yet know better
+            if template.build is None:  # during a compile the answer may be provisional
                 template.written = written
         return split_operands([<object>self.arrays[k] for k in range(self.array_count)], written)
 

@@ -20,7 +20,8 @@ class Deferred(Operation):
 
     def __init__(self, label: str, bind: Callable[..., Operation], *args: object) -> None:
         self._label, self._bind, self._args = label, bind, _as_they_are_now(args)
-        # Another library's array names the stream that is current when it is asked: the caller's.
+        # Another library's array says to wait for the stream that is current when it is asked. That
+        # must be the caller's, so it is asked now, and not on whichever thread starts the task.
         self._operands = [array_ref(array).owner for array in arrays_in(args)]
 
     def operands(self) -> Sequence[Any]:

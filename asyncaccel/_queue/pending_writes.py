@@ -67,8 +67,8 @@ class LateSnapshot(Operation):
         self._error: Exception | None = None
 
     def take(self) -> None:
-        """Not on a thread: whoever awaits the writer of `source` must be woken only afterwards,
-        since they may then change it."""
+        """Runs as the last writer of `source` ends, and not later on a thread. A program that
+        awaits that writer may then change `source`, and the snapshot must be from before that."""
         try:
             np.copyto(self._target, self._source, casting="unsafe")
         except Exception as error:

@@ -33,7 +33,8 @@ cdef class Results:
             if facts.is_resolved:
                 continue
             rivals = [each for each in self.conflicts.earlier(regions) if each is not task]
-            # With later tasks on that memory it is no new array, and too late to change the order.
+            # If a later task uses that memory, the function gave back an array that the program
+            # had already. That task may be running, so it is too late to put this one before it.
             if all([info(each).serial < facts.serial for each in rivals]):
                 follow(task, tuple([each for each in rivals if not info(each).blocking_failure]))
                 if not facts.is_detached:
@@ -45,7 +46,7 @@ cdef class Results:
         heirs = [each for each in pending if each is not task and not info(each).is_resolved]
         for array in operation.new_arrays() if heirs else ():
             regions = footprint((), (array,))
-            if not self.conflicts.earlier(regions):  # or else it is no new array
+            if not self.conflicts.earlier(regions):  # as after a swap, where tasks use it already
                 for heir in heirs:
                     self.conflicts.add(heir, regions)
 

@@ -14,8 +14,9 @@ cdef class Schedule:
     cdef Results results
     #: Settled tasks that still stop later work, by the failure that has not been seen.
     cdef dict stopped
-    #: For tasks that are in the order but keep their arrays no more: the regions, and the owners of
-    #: that memory. Once an owner is gone, a new array may get its addresses.
+    #: A failed or withdrawn task stays in the order after it has let go of its arrays. A new array
+    #: may then get their addresses, and must not be stopped by that task. So for each such task:
+    #: its regions, and weak references to the owners of that memory.
     cdef dict owners
 
     def __init__(self, pool, marker, bint infer):

@@ -15,8 +15,8 @@ from .checks import checked_int
 from .deadlocks import Awaiters, Block, Deadlocks, nobody, open_blocks
 from .ledger import Claim, Ledger
 
-#: What a stream has cannot be withdrawn, so a cancelled loan waits for up to so many tasks. The
-#: device is given more when half have ended, and must not run dry while the loop gets round to it.
+#: Work that is on a CUDA stream cannot be withdrawn, so a request that times out waits for up to so
+#: many tasks. With fewer, the device would run dry before the loop got round to giving it more.
 TASKS_IN_FLIGHT = 4
 
 
@@ -93,7 +93,8 @@ class Lender:
             while not self.ledger.is_idle:
                 try:
                     await self.ledger.released.wait()
-                except anyio.get_cancelled_exc_class() as cancellation:  # asyncio's pass a shield
+                except anyio.get_cancelled_exc_class() as cancellation:
+                    # anyio's shield does not stop asyncio's own `task.cancel()`.
                     cancellations[:] = [cancellation]
             if self._waiter is not None:
                 await self._waiter.__aexit__(None, None, None)

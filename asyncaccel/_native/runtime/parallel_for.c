@@ -53,7 +53,7 @@ void aa_pool_reset(void) {
     pool_size = sleeping = 0;
 }
 
-/* The word of a failure record that links it to the next. */
+/* The word of a failure record that links it to the next; RECORD_NODE in template.pxi. */
 #define RECORD_LINK 2
 static _Atomic(int64_t *) late_records;
 
@@ -91,7 +91,8 @@ int64_t aa_run_chunk(const aa_work *work, int64_t begin, int64_t end, void *part
         return error;
     }
     for (int64_t size = 1; begin < end; begin += size) {
-        /* With no estimate, or one from cheaper arguments, a slice that is too long must not be all of the range. */
+        /* The estimate may be from a launch whose indices were far cheaper. One slice could then be the whole range, with no poll
+         * until its end. So the first takes at most half, and is measured. */
         float estimate = routine->ns_per_index, most = (float)divide_up(end - begin, size == 1 ? 2 : 1);
         size = !aa_has_requests() ? end - begin : estimate < 0 ? 1 : estimate * most < SLICE_NS ? (int64_t)most : (int64_t)(SLICE_NS / estimate) + 1;
         if (size > end - begin) size = end - begin;

@@ -74,7 +74,8 @@ int64_t aa_advance_program(aa_program *program, int threads, int priority, aa_sc
     int64_t error = 0;
     while (!error && program->pass < program->passes) {
         const aa_step *step = &program->steps[program->at];
-        /* Passes that never have to wait would keep the caller for as long as they last. */
+        /* Light steps run on the thread that made them ready, which may be an event loop's. A replay whose requests all end at
+         * once would keep that thread until its last pass, so each later pass begins on a worker. */
         bool is_heavy = step->is_heavy || (program->pass && !program->at);
         if (program->state != GOING || aa_is_halted()) error = AA_WITHDRAWN;
         else if (is_heavy && !scratch) return AA_NEEDS_WORKER;

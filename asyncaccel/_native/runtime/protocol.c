@@ -107,7 +107,7 @@ static bool fits(const aa_request_spec *spec, const aa_header *header) {
     return spec->is_checked ? !memcmp(header->label, spec->header.label, AA_LABEL_BYTES) : header->bytes % spec->item_bytes == 0;
 }
 
-/* The body must be received even so, or its sender would wait for ever. */
+/* For a message that does not fit its receive. The body must be received even so, or its sender would wait for ever. */
 static void discard_body(aa_request *request, int source) {
     char *room = realloc(request->packet, (size_t)request->received.bytes + AA_PACKET_BYTES);
     if (!room) return aa_end_request(request, AA_OUT_OF_MEMORY);

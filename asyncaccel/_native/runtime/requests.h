@@ -161,7 +161,8 @@ struct aa_request {
     _Atomic uint8_t state;
 
     aa_handle handles[2]; /* tested from the last to the first */
-    int32_t handle_count, phase, round;
+    int32_t handle_count, phase;
+    int32_t round; /* of a collective's comparison; a receive keeps its message's source here */
     int64_t moved;
     char *packet;
     bool is_cancelling, is_abandoned, is_misfit;

@@ -26,7 +26,8 @@
 int64_t aa_now(void);
 /* One pause in a wait that has spun since `began`. False once it is time to sleep instead. */
 bool aa_spin_again(int64_t began, int64_t limit);
-/* A slow yield means that other programs compete for the core only if none of our jobs ran meanwhile. These record that. */
+/* aa_spin_again takes a slow yield to mean that other programs compete for the core. But one of our own jobs makes a yield slow
+ * too, so these record when any is running. */
 void aa_note_job_start(int cores);
 void aa_note_job_end(int cores, int64_t started, int64_t ended);
 void aa_forget_running_jobs(void);

@@ -219,7 +219,9 @@ static void run(aa_job *job, aa_scratch *scratch, int64_t error) {
 
 /* Called and left with the lock held. */
 static void run_light_jobs(void) {
-    static _Thread_local bool is_at_it; /* what one of them resumes is left to the same loop */
+    /* A job may call MPI, which resumes others and comes here again. Those are left to the outer loop, or the stack would grow
+     * with the length of the chain. */
+    static _Thread_local bool is_at_it;
     if (is_at_it) return;
     is_at_it = true;
     for (aa_job *job; !halted && (job = first_light);) {
@@ -272,7 +274,7 @@ static bool nobody_waits(void) { return since_wait.count >= LONG_RUN && !notifyi
 
 static void rest_if_nobody_waits(aa_worker *worker) {
     bool is_cpu = !waits_for_device(worker);
-    if (worker->heap->is_program) return; /* a peer is waiting */
+    if (worker->heap->is_program) return; /* nobody waits here, but another rank may wait for its message */
     if (!nobody_waits() || worker->heap->started < worker->rested_at || (is_cpu && !worker->last_job_was_tiny)) return;
     bool spins = is_cpu && since_wait.count < VERY_LONG_RUN;
     int64_t began = aa_now(), deadline = began + (spins ? CPU_SPINNING_REST_NS : is_cpu ? CPU_SLEEPING_REST_NS : DEVICE_REST_NS);

@@ -16,10 +16,10 @@ from .state import ReplayQueue, ReplayState, note_culprit, note_place
 
 
 class Replay(Operation):
-    """Is issued itself if the recording is one graph of the device's, or one program. Otherwise it
-    has steps.
+    """One call of `queue.replay`; unlike other operations, it serves only one task.
 
-    Unlike other operations it serves only one task.
+    If the recording is a single device graph, or a single program, its task is issued as that.
+    Otherwise a `ReplayState` submits a step for each segment of each pass.
     """
 
     on_device = True
@@ -89,24 +89,22 @@ class Replay(Operation):
     def submitted(self, task: Task[Any]) -> None:
         recorded = self.recorded
         latest, recorded.latest = recorded.latest, task
-        if latest is not None and (
-            recorded.fence
-            or graph.info(latest).group is not self._queue._group
-            or not self._queue._keeps_replays_apart(recorded)
-        ):
-            self._keep_apart(latest)
+        if latest is not None:
+            is_ordered = graph.info(latest).group is self._queue._group
+            is_ordered = is_ordered and self._queue._keeps_replays_apart(recorded)
+            if recorded.fence or not is_ordered:
+                self._keep_apart(None if is_ordered else latest)
         if self._state is not None:
             self._state.take_tickets(task)
         elif self._program is not None:
             self._program.submitted(task)
 
-    def _keep_apart(self, latest: Task[Any]) -> None:
-        """Wait for earlier replays that the queue's order leaves out, but not for their success."""
+    def _keep_apart(self, latest: Task[Any] | None) -> None:
+        """Replays of one graph share its scratch memory, so those on two queues must not overlap.
+        Wait for the earlier ones that this queue's order leaves out, but not for their success."""
         recorded = self.recorded
-        is_ordered = graph.info(latest).group is self._queue._group
-        is_ordered = is_ordered and self._queue._keeps_replays_apart(recorded)
         # A replay that was skipped no longer waits for its fence, so the next must do so.
-        earlier = (recorded.fence, None if is_ordered else latest)
+        earlier = (recorded.fence, latest)
         pending = tuple(each for each in earlier if each and not graph.is_settled(each))
         recorded.fence = checkpoint(pending) if pending else None
         if recorded.fence:
@@ -148,16 +146,18 @@ class Replay(Operation):
         assert plan is not None
         note_culprit(error, self.recorded, plan.segments[0], self._launch, self.times, self.times)
         if self._was_interrupted and not isinstance(error, TaskCancelled):
-            # The task has its outcome, so this is for the queue to report.
-            self._queue._group.add(Failure(error, f"a replay of {self.label!r}"), error)
+            self._leave_to_queue(error)
         raise error
+
+    def _leave_to_queue(self, error: BaseException) -> None:
+        """A pass has failed after the replay was withdrawn, whose task has its outcome already."""
+        self._queue._group.add(Failure(error, f"a replay of {self.label!r}"), error)
 
     def failed(self, task: Task[Any], error: BaseException) -> None:
         assert self._program is not None
         note_place(error, self.recorded, task, 0, self.times)
         if graph.info(task).is_resolved and not isinstance(error, TaskCancelled | CommError):
-            # The task has its outcome, so this is for the queue to report.
-            self._queue._group.add(Failure(error, f"a replay of {self.label!r}"), error)
+            self._leave_to_queue(error)
         self._program.failed(task, error)
 
     def withdraw(self, task: Task[Any], reason: str, abandon: bool) -> Withdrawal:

@@ -64,7 +64,8 @@ class RecordedGraph:
         self._planning: Planning | None = None
 
     def planning(self) -> Planning:
-        """Start making the plan, unless that is under way. Memory may have been short last time."""
+        """Start making the plan, unless that is under way. One that failed is tried again, since
+        it may only have lacked memory."""
         if self._planning is None or self._planning.has_failed:
             self._planning = Planning(self.nodes, self._executor)
         return self._planning

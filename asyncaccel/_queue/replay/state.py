@@ -189,10 +189,8 @@ class ReplayState(GroupListener):
         self, step: Segment, count: int, priority: int, tasks: list[Task[Any]]
     ) -> Task[Any]:
         if step.device_graph is not None:
-            launch, name = (
-                step.device_graph.launch(count, self._queue._executor.priority + priority),
-                None,
-            )
+            launch = step.device_graph.launch(count, self._queue._executor.priority + priority)
+            name = None
             if graph.observers:
                 names = dict.fromkeys(str(self._recorded.nodes[k].name) for k in step.positions)
                 name = f"replayed {textwrap.shorten(', '.join(names), 60, placeholder='…')}"
@@ -253,7 +251,7 @@ class ReplayState(GroupListener):
         for task in tasks:
             error = graph.info(task).value
             if task.cancelled() and error is not cause and error.__cause__ is None:
-                error.__cause__ = cause  # a Comm that breaks passes it on
+                error.__cause__ = cause  # a Comm that this breaks gives it as the reason
         defer(self._advance)
         return withdrawn
 
@@ -276,12 +274,14 @@ class ReplayState(GroupListener):
         else:
             # A step may fail after its replay was withdrawn. That is the queue's to report.
             for failure, error in list(self._group.unseen.items()):
-                failure.see() if isinstance(error, CommError) else self._queue._group.add(
-                    failure, error
-                )
+                if isinstance(error, CommError):
+                    failure.see()
+                else:
+                    self._queue._group.add(failure, error)
             if self.has_started:
                 graph.finish(replay)
-        # Steps remember their group, and a broken Comm remembers a step.
+        # A broken Comm keeps the step that broke it, and through that step's group this object. So
+        # drop the recording, or its arrays would live as long as the Comm.
         graph.release((self._recorded, self._plan, self._coroutines, self._previous))
         self._group.listener = None
         del self._recorded, self._plan, self._previous, self._queue
