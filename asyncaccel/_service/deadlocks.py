@@ -150,6 +150,9 @@ class Deadlocks:
         for claim in claims:
             if ledger.fits_beside(claim, kept):
                 return ledger.put_first(claim)
+        # Otherwise the loan that is freed would go to a new request, which would deadlock in turn.
+        for claim in reversed(claims[:-1]):
+            ledger.put_first(claim)
         lacks = f"queues={ledger.queues}"
         if ledger.memory is not None:
             lacks += f", memory={ledger.memory:,}, and this asks for reserve={claims[-1].reserve:,}"

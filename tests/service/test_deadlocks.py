@@ -71,6 +71,17 @@ async def test_when_every_block_waits_for_a_second_loan_the_last_is_refused(ask,
     assert others == [None, None] and is_deadlock(last) and "queues=3" in str(last)
 
 
+async def test_the_loan_of_the_refused_block_goes_to_the_others_in_the_deadlock():
+    async def request():
+        async with pool.queue():
+            await settle()
+            return await borrow(pool)
+
+    async with aa.Pool("cpu", queues=3) as pool:
+        outcomes = await asyncio.gather(*(request() for _ in range(4)), return_exceptions=True)
+    assert list(map(is_deadlock, outcomes)) == [False, False, True, False]
+
+
 @on_every_loop
 async def test_a_deadlock_over_memory_is_found_beside_a_loan_that_goes_on():
     async def request():
