@@ -35,7 +35,8 @@ class WarmUp(Procedure):
     def steps(self, task: Task[Any]) -> Steps[None]:
         failures: list[CompileError] = []
         for work in self._attempts():
-            for prerequisite in work.prerequisites:  # noqa: UP028  # A tuple cannot be sent to.
+            # Not `yield from`: each task's result is sent back, and a tuple's iterator takes none.
+            for prerequisite in work.prerequisites:  # noqa: UP028
                 yield prerequisite
             try:
                 work.as_work()
@@ -43,7 +44,8 @@ class WarmUp(Procedure):
                 failures.append(failure)
             else:
                 return
-        # The wrong kind of index fails at its first use, so the right kind gets furthest.
+        # The kernel has a mistake, and every attempt failed. With the wrong kind of index it fails
+        # at that index's first use, so the failure on the latest line is the one to show.
         raise max(failures, key=lambda failure: vars(failure).get("kernel_line", 0))
 
     def _attempts(self) -> Iterator[Operation]:

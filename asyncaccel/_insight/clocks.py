@@ -25,5 +25,6 @@ async def clock_offset(comm: Comm, root: int) -> float:
         await comm.send_object(None, root)
         theirs = await comm.recv_object(root)
         least, most = max(least, theirs - monotonic()), min(most, theirs - asked)
-    # Ranks of one node share a clock, and a guess could only make that worse.
+    # Ranks of one node share a clock, and the midpoint would shift it by the messages' jitter. So
+    # an offset of 0 is taken whenever it is possible.
     return 0.0 if least <= 0 <= most else (least + most) / 2

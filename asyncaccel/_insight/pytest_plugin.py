@@ -180,7 +180,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
     if not pyfuncitem.funcargs.get("asyncaccel_ranks"):
         return (yield)
-    # The plugins for async tests leave a plain function alone.
+    # pytest-asyncio or anyio would run the `async def` once, on its own loop. So they are shown a
+    # plain function, which they leave alone.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pyfuncitem, "obj", partial(_run_ranks, pyfuncitem))
         if chosen := pyfuncitem.funcargs.get("device"):

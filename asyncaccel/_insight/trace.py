@@ -51,7 +51,8 @@ class SharedTrace:
         with suppress(OSError), open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             if ending := _ending_of(file)[0]:
-                # A short-lived sibling may have come and gone already.
+                # Another rank of this very job may have exited and written already. The file is
+                # then ours too: it has our launcher, and does not have our rank yet.
                 siblings = [each[1] for each in ending.processes if each[0] == launcher]
                 self._earlier_job = None if siblings and rank not in siblings else ending.job
 
