@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate
 from math import gcd, prod
 from typing import Any, TypeAlias
@@ -21,13 +22,19 @@ Footprint: TypeAlias = dict[Region, bool]
 
 
 def owner_of(array: Any) -> Callable[[], Any]:
-    """A weak reference that is dead by the time that the array's memory can be used for another."""
+    """A reference that is dead by the time that the array's memory can be used for another.
+
+    It may die earlier, as it follows only the views of NumPy, of CuPy and of `memoryview`.
+    """
+    if type(array) is memoryview:
+        with suppress(ValueError):  # it has been released
+            array = array.obj
     while isinstance(base := getattr(array, "base", None), np.ndarray) or is_device_array(base):
         array = base
     try:
         return weakref.ref(array)
-    except TypeError:
-        return lambda: None
+    except TypeError:  # a bytearray, say. While it is kept, nothing else gets its memory.
+        return lambda: array
 
 
 class Pattern:

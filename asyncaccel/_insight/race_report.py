@@ -54,7 +54,9 @@ def _describe(use: Use) -> str:
     verb = "may write" if use.writes else "reads"
     pointer, shape, _, _ = use.region
     whole = region_of(use.owner())
-    if whole == use.region or use.dtype is None:
+    if use.dtype is None:  # a bytearray or a memoryview, say
+        return f"{verb} the buffer of shape {shape} at {pointer:#x}"
+    if whole == use.region:
         return f"{verb} the {use.dtype} array of shape {shape} at {pointer:#x}"
     array = f"the {use.dtype} array of shape {whole[1]} at {whole[0]:#x}"
     if index := _index_within(use, whole[0], whole[1], whole[2]):

@@ -86,5 +86,33 @@ cdef class Schedule:
     cdef forget_freed_memory(self, dict footprint):
         for task in self.order.conflicts.earlier(footprint):
             freed = {region for region, owner in self.owners.get(task, ()) if owner() is None}
-            if freed:
+            if freed and not self.is_used_before(task, freed):
                 self.order.conflicts.forget(task, freed)
+
+    cdef bint is_used_before(self, task, regions) except -1:
+        """Whether an earlier task still has that memory, though its owner seems to be gone.
+
+        The owner of `tensor[0]` is only that view. If a task on it is withdrawn while an earlier
+        one is writing the same row, that task is all that keeps later work behind the writer.
+        """
+        layouts = [Layout(region) for region in regions if 0 not in region[1]]
+        stack, visited = [task], set()
+        while stack:
+            for earlier in info(stack.pop()).ordered_after:
+                if earlier in visited:
+                    continue
+                visited.add(earlier)
+                facts = info(earlier)
+                if earlier in self.owners:
+                    if any_overlap(layouts, [region for region, _ in self.owners[earlier]]):
+                        stack.append(earlier)
+                elif facts.group is self.joins:
+                    stack.append(earlier)
+                elif any_overlap(layouts, footprint_of(facts.operation)):
+                    return True
+        return False
+
+
+cdef bint any_overlap(list layouts, regions) except -1:
+    others = [Layout(region) for region in regions if 0 not in region[1]]
+    return any([layout.overlaps(other) for layout in layouts for other in others])

@@ -13,7 +13,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import add
+from support import add, eventually
 
 import asyncaccel as aa
 from asyncaccel._array.search import SEARCH_LIMIT
@@ -298,3 +298,43 @@ def test_to_device_waits_for_a_function_however_that_writes_its_array(device, ki
                 work.host_task(*call)
                 x = work.to_device(loader.buffer)
             assert work.to_host(x).wait().tolist() == [7, 7]
+
+
+class ForeignView:
+    """Like a slice of a tensor, it does not say whose memory it has."""
+
+    def __init__(self, buffer):
+        self.__array_interface__ = np.frombuffer(buffer).__array_interface__
+
+
+@pytest.mark.parametrize("withdrawn", [1, 3])
+@pytest.mark.parametrize("view", [lambda b: b, memoryview, np.frombuffer, ForeignView])
+def test_withdrawn_tasks_on_a_passing_view_let_nothing_overtake(scheduler, view, withdrawn):
+    buffer, gate = bytearray(8), threading.Event()
+    try:
+        running = scheduler.host_task(lambda _: gate.wait(), view(buffer))
+        for task in [scheduler.host_task(id, view(buffer)) for _ in range(withdrawn)][::-1]:
+            assert task.cancel()
+        assert follows(scheduler.host_task(id, view(buffer)), running)
+    finally:
+        gate.set()
+
+
+@pytest.mark.parametrize("view", [lambda b: b, memoryview])
+def test_a_failure_on_a_buffer_stops_its_later_users(scheduler, view):
+    buffer = bytearray(8)
+    failed = scheduler.host_task(divmod, view(buffer))
+    eventually(failed.done)
+    later = scheduler.host_task(len, view(buffer))
+    with pytest.raises(aa.DependencyError):
+        later.wait()
+    assert isinstance(failed.exception(), TypeError)
+
+
+@pytest.mark.parametrize("view", [lambda b: b, memoryview])
+def test_the_race_checker_sees_plain_buffers(view):
+    buffer = bytearray(8)
+    with aa.Queue("cpu") as a, aa.Queue("cpu") as b, aa.check_races():
+        a.host_task(len, view(buffer))
+        with pytest.raises(aa.RaceError, match=r"may write the buffer of shape \(8,\)"):
+            b.host_task(len, view(buffer))
