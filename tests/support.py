@@ -61,11 +61,15 @@ def busy(queue):
         eventually(lambda: flag[1] or (task.done() and task.result()))
         yield task
     finally:
-        # Over PCIe, the GPU's atomic may write the old zero back over the host's store.
+        release(flag, task)
+
+
+def release(flag, task):
+    """Ends `spin_until_set`. Over PCIe, its atomic may write the old zero back over our store."""
+    flag[0] = 1
+    while flag[1] == 1 and not task.done():
         flag[0] = 1
-        while flag[1] == 1 and not task.done():
-            flag[0] = 1
-            time.sleep(0.0001)
+        time.sleep(0.0001)
 
 
 def simulator():

@@ -492,3 +492,13 @@ def test_what_is_not_simulated_says_so(capfd):
     with pytest.raises(runtime.CUDARuntimeError, match="NotSupported"):
         runtime.ipcGetMemHandle(0)
     assert "cudaIpcGetMemHandle is not simulated" in capfd.readouterr().err
+
+
+def test_allocations_count_as_synchronising_but_do_not_wait(slow_set, x):
+    slow_set(x, 7, 100, new_stream())
+    before, start = cudasim.counts()["device_syncs"], cudasim.blocked_seconds()
+    device, pinned = runtime.malloc(4), runtime.hostAlloc(4, 0)
+    assert (cudasim.counts()["device_syncs"], cudasim.blocked_seconds()) == (before + 2, start)
+    runtime.free(device)
+    runtime.freeHost(pinned)
+    assert cudasim.counts()["device_syncs"] == before + 4

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from layouts import on_layouts
 from marks import needs_concurrent_streams
-from support import Boom, add, boom, busy, spin_until_set
+from support import Boom, add, boom, busy, release, spin_until_set
 
 import asyncaccel as aa
 from asyncaccel._comm import staging
@@ -83,14 +83,14 @@ async def test_a_detached_exchange_ends_while_the_next_kernel_runs(comm, queue, 
     # Loading a kernel waits for a GPU to be idle.
     await aa.all_of([queue.launch(spin_until_set, 1, flag), halo.exchange(x, queue=queue)])
     flag[:] = 0
+    queue.fill(x, comm.rank + 1)
+    ghosts = halo.exchange(x, queue=queue, detached=True)
+    kernel = queue.launch(spin_until_set, 1, flag)
     try:
-        queue.fill(x, comm.rank + 1)
-        ghosts = halo.exchange(x, queue=queue, detached=True)
-        kernel = queue.launch(spin_until_set, 1, flag)
         await ghosts
         assert not kernel.done()
     finally:
-        flag[0] = 1
+        release(flag, kernel)
     assert await ghosts_of(queue, x) == {following(comm) + 1}
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from marks import needs_concurrent_streams
-from support import Boom, add, boom, busy, eventually, shift_in, spin_until_set, warm_up
+from support import Boom, add, boom, busy, eventually, release, shift_in, spin_until_set, warm_up
 
 import asyncaccel as aa
 from asyncaccel._task import graph
@@ -137,10 +137,10 @@ def test_kernels_follow_each_other_without_python(scheduler):
     flag[:] = done[:] = 0
     for kernel, *args in ((spin_until_set, flag), (copy, flag, done)):
         scheduler.compile(kernel, *args).wait()
-    scheduler.launch(spin_until_set, 1, flag)
+    spinning = scheduler.launch(spin_until_set, 1, flag)
     scheduler.launch(copy, 1, flag, done)
     with graph.lock:  # so that no thread can move a task on
-        flag[0] = 1
+        release(flag, spinning)
         eventually(lambda: done[0])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from frame import Handler, Op
-from syntax import TYPE_BITS, Number, Unsupported
+from syntax import TYPE_BITS, Name, Number, Unsupported, Variable
 from values import FLOATS, HALVES, c_type, decode, encode
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -117,7 +117,31 @@ def _integer(op: Op, type_: str, values: list[str]) -> str:
     return f"({a} {_OPERATORS[name]} {b})"
 
 
+def _contracted(op: Op) -> str | None:
+    """ptxas may fuse a product into a sum, if neither names its rounding. Here it always does."""
+    frame, (a, b) = op.frame, op.sources()
+    if op.name == "mul":
+        if op.is_guarded:
+            return None
+        size = op.bits // 8
+        x, y = (frame.id(Variable("factor", "reg", op.type, size, size)) for _ in range(2))
+        code = f"{x} = {a}, {y} = {b}; {op.write(f'{x} * {y}')}"
+        frame.products[op.named(op.operands[0])] = x, y
+        return code
+    fma, sign = "__builtin_fmaf" if op.type == "f32" else "__builtin_fma", _OPERATORS[op.name]
+    first, second = (
+        frame.products.get(op.named(operand)) if isinstance(operand, Name) else None
+        for operand in op.operands[1:]
+    )
+    if first:
+        return op.write(f"{fma}({first[0]}, {first[1]}, {sign}({b}))")
+    return op.write(f"{fma}({sign}{second[0]}, {second[1]}, {a})") if second else None
+
+
 def _arithmetic(op: Op) -> str:
+    is_plain = op.type in ("f32", "f64") and not op.modifiers
+    if is_plain and op.name in ("mul", "add", "sub") and (code := _contracted(op)):
+        return code
     if op.type.removesuffix("x2") in FLOATS:
         return op.write(per_lane(op.type, op.sources(), lambda *lane: _float(op, *lane)))
     if op.name in ("mul", "mad", "madc", "mul24", "mad24"):

@@ -120,10 +120,11 @@ def _statement(instruction: Instruction, frame: Frame) -> str:
 
 def _function(frame: Frame) -> str:
     function = frame.function
-    body = [
-        f"{frame.id(item)}:;" if isinstance(item, Label) else _statement(item, frame)
-        for item in function.body or ()
-    ]
+    body = []
+    for item in function.body or ():
+        if isinstance(item, Label):
+            frame.products.clear()  # other paths lead here
+        body.append(f"{frame.id(item)}:;" if isinstance(item, Label) else _statement(item, frame))
     lines = [f"static void {frame.names.of(function)}(struct sim_thread *t, u8 **args) {{"]
     lines.append("SIM_PROLOGUE;" if function.is_kernel else "SIM_PROLOGUE; sim_check_stack(t);")
     for symbol, name in frame.ids.items():

@@ -107,6 +107,8 @@ class Frame:
         self.calls_indirectly = False
         self.needs_fibers = False
         self.sites = 0
+        #: The registers that hold a product which may be fused, and C variables with its factors.
+        self.products: dict[Symbol, tuple[str, str]] = {}
 
     def id(self, symbol: Symbol) -> str:
         return self.ids.setdefault(symbol, f"v{len(self.ids)}")
@@ -142,6 +144,7 @@ class Op:
         self.frame = frame
         self.scope = instruction.scope
         self.operands = instruction.operands
+        self.is_guarded = instruction.guard is not None
         self.name, *words = instruction.opcode.split(".")
         self.types = [word for word in words if word in TYPE_BITS]
         self.modifiers = [word for word in words if word not in TYPE_BITS]
@@ -237,6 +240,7 @@ class Op:
         symbol = self.named(operand)
         if not isinstance(symbol, Variable) or symbol.space != "reg":
             raise Unsupported("the destination is not a register")
+        self.frame.products.pop(symbol, None)
         return f"{self.frame.id(symbol)} = {reinterpret(value, source, c_type(symbol.type))};"
 
     def pointer(self, index: int, space: str, size: int) -> str:

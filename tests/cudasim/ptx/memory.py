@@ -76,9 +76,11 @@ def _load(op: Op) -> str:
 def _store(op: Op) -> str:
     op.pick("v2", "v4", "v8")
     sources = op.items(1)
-    pointer = op.pointer(0, _space(op), op.bits // 8 * len(sources))
+    space = _space(op)
+    pointer = op.pointer(0, space, op.bits // 8 * len(sources))
     writes = " ".join(f"p[{i}] = {op.read(source)};" for i, source in enumerate(sources))
-    return _ordered(op, f"{{ {c_type(op.type)} *p = (void *){pointer}; {writes} }}")
+    interruption = "" if space in ("local", "param") else "SIM_BEFORE_STORE;"
+    return _ordered(op, f"{{ {interruption} {c_type(op.type)} *p = (void *){pointer}; {writes} }}")
 
 
 def _atomic(op: Op) -> str:
@@ -96,7 +98,7 @@ def _atomic(op: Op) -> str:
     values = [old, *(op.read(operand) for operand in op.operands[returns + 1 :])]
     new = reinterpret(per_lane(op.type, values, update), stored, word)
     pointer = op.pointer(returns, space, op.bits // 8)
-    code = f"{word} *p = (void *){pointer}, old, new; SIM_ATOMIC_UPDATE(p, old, new = {new});"
+    code = f"{word} *p = (void *){pointer}, old, new; SIM_ATOMIC_UPDATE(p, old, new, ({new}));"
     if returns:
         code += op.write(old)
     # An atomic that changes nothing may be polling for another thread, which must get to run.

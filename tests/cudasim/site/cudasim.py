@@ -13,7 +13,8 @@ def counts() -> Counter[str]:
     """Calls so far by driver name (without _v2), and these:
 
     live_streams, live_events, live_graphs, live_modules, live_device_bytes, live_pinned_bytes;
-    busy_wait_us: time in waits that spin on a GPU (all but those on a blocking-sync event).
+    busy_wait_us: time in waits that spin on a GPU (all but those on a blocking-sync event);
+    device_syncs: calls that may wait for a whole device, such as allocations, frees and loads.
     """
     lines = _driver.cudasim_counts().decode().splitlines()
     return Counter({name: int(count) for name, count in map(str.split, lines)})
