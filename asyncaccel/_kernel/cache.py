@@ -46,7 +46,11 @@ def key_for(spec: KernelSpec, *context: object) -> str | None:
         return None
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
     types = (spec.leading, spec.arguments, spec.captured, spec.constants)
-    parts = (spec.source.digest, types, context, settings, _toolchain())
+    return key_of(spec.source.digest, types, context, settings, _toolchain())
+
+
+def key_of(*parts: object) -> str:
+    """The name of what follows from `parts` alone."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

@@ -44,8 +44,13 @@ class _JitKernel(Protocol):
     def __getitem__(self, grid_and_block: Any, /) -> object: ...
 
 
-#: CuPy's and numba-cuda's kernels, by what tells them from a function that lacks its `@aa.kernel`.
-NativeKernel: TypeAlias = _RawKernel | _JitKernel
+class _CoreKernel(Protocol):
+    @property
+    def arguments_info(self) -> object: ...
+
+
+#: Other libraries' kernels, by what tells them from a function that lacks its `@aa.kernel`.
+NativeKernel: TypeAlias = _RawKernel | _JitKernel | _CoreKernel
 
 
 class WorkMethods(BaseQueue):
@@ -68,8 +73,8 @@ class WorkMethods(BaseQueue):
         Scalars are read now, arrays when the task runs; all are kept alive until it ends. A Task
         among `args` is waited for and replaced by its result. A first launch compiles in the
         background. `block` is the threads of a GPU block, and `grain` the indices of a GPU thread
-        or a CPU chunk. On CUDA, `kernel` may also be a `cupy.RawKernel`, or a `cupyx.jit` or
-        `numba.cuda.jit` kernel; only those take a `Grid` and `shared_bytes`.
+        or a CPU chunk. On CUDA, `kernel` may also be a `cupy.RawKernel`, a `cuda.core.Kernel`, or
+        a `cupyx.jit` or `numba.cuda.jit` kernel; only those take a `Grid` and `shared_bytes`.
         """
         executor = self._executor
         try:

@@ -1,13 +1,14 @@
-"""Launching kernels that find their own index: CuPy's two kinds, and `numba.cuda.jit`'s."""
+"""Launching kernels that find their own index: CuPy's two kinds, cuda.core's and numba-cuda's."""
 
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import cupy
 import numpy as np
@@ -23,8 +24,8 @@ from ..grid import MAX_BLOCKS, Grid, grid_for
 from ..lowering import template_after
 from . import driver
 from .foreign import Borrowed
-from .modules import load_ptx
-from .parameters import Parameter, lay_out, parameters_of
+from .modules import load_ptx, with_its_stack
+from .parameters import Parameter, lay_out, parameters_of, untyped_parameters
 
 if TYPE_CHECKING:
     from .backend import CudaBackend
@@ -45,9 +46,14 @@ def lower_launch(backend: CudaBackend, config: LaunchConfig) -> Template:
         return _lower_jit(_Launch(backend, config, kernel._func.__name__), config)
     if is_numbas(kernel):
         return _lower_numba(_Launch(backend, config, kernel.py_func.__name__), config)
+    # Whoever has such a kernel has imported cuda.core, which we do not depend on.
+    if (core := sys.modules.get("cuda.core")) and isinstance(kernel, core.Kernel):
+        label = driver.call(driver.api.cuKernelGetName, int(kernel.handle)).decode()
+        return _lower_core(_Launch(backend, config, label), config)
     raise TypeError(
-        f"cannot launch {kernel!r}: a kernel is an @aa.kernel, a cupy.RawKernel, or a cupyx.jit or "
-        "numba.cuda.jit kernel; use queue.call for array code such as an ElementwiseKernel"
+        f"cannot launch {kernel!r}: a kernel is an @aa.kernel, a cupy.RawKernel, a "
+        "cuda.core.Kernel, or a cupyx.jit or numba.cuda.jit kernel; use queue.call for array code "
+        "such as an ElementwiseKernel"
     )
 
 
@@ -56,7 +62,7 @@ def is_numbas(kernel: object) -> bool:
 
 
 class _Launch:
-    """What the three kinds have in common. Templates keep it, so it has none of the arrays."""
+    """What all kinds have in common. Templates keep it, so it has none of the arrays."""
 
     def __init__(self, backend: CudaBackend, config: LaunchConfig, label: str) -> None:
         shared_bytes = operator.index(config.shared_bytes)
@@ -72,8 +78,8 @@ class _Launch:
         self._is_counted = not isinstance(config.extent, Grid)
         self.advice = (
             f"The kernel may not fit blocks of {prod(self.grid.threads)} threads with "
-            f"shared_bytes={shared_bytes}; lower one. Beyond 48 KiB, set a "
-            "RawKernel's max_dynamic_shared_size_bytes first"
+            f"shared_bytes={shared_bytes}; lower one. Beyond 48 KiB, set the "
+            "kernel's max_dynamic_shared_size_bytes first"
         )
 
     def prepared(self, types: Hashable, prepare: Callable[[], T]) -> BackgroundInit[T]:
@@ -123,9 +129,39 @@ class _Launch:
 
 
 def _lower_raw(launch: _Launch, config: LaunchConfig) -> Template:
-    kernel, arguments = launch.kernel, launch.arguments
+    kernel = launch.kernel
     if kernel.enable_cooperative_groups:
         raise TypeError(f"kernel {launch.label!r} is cooperative; launch it inside queue.call")
+
+    def load() -> _Function:
+        compiled = kernel.kernel
+        return _Function(with_its_stack(compiled.ptr), parameters_of(kernel), compiled)
+
+    return _lower_cpp(launch, config, load, kernel.code or "")
+
+
+def _lower_core(launch: _Launch, config: LaunchConfig) -> Template:
+    """Such a kernel belongs to no GPU, and does not keep its source."""
+
+    def load() -> _Function:
+        handle = int(driver.call(driver.api.cuKernelGetFunction, int(launch.kernel.handle)))
+        driver.call(driver.api.cuFuncLoad, handle)  # or else the first launch would, on the loop
+        parameters = untyped_parameters(launch.label, handle)
+        return _Function(with_its_stack(handle), parameters, launch.kernel)
+
+    return _lower_cpp(launch, config, load, "")
+
+
+class _Function(NamedTuple):
+    handle: int
+    parameters: list[Parameter]
+    owner: object
+
+
+def _lower_cpp(
+    launch: _Launch, config: LaunchConfig, load: Callable[[], _Function], source: str
+) -> Template:
+    arguments = launch.arguments
     for array in map(array_ref, config.arrays):
         if not array.flags & _CONTIGUOUS:
             raise ValueError(
@@ -137,22 +173,22 @@ def _lower_raw(launch: _Launch, config: LaunchConfig) -> Template:
         repr(arg) if isinstance(packed, signature.Scalar) else f"a {type(arg).__name__}"
         for arg, packed in zip(config.args, arguments, strict=True)
     ]
-    prepared = launch.prepared(None, lambda: (kernel.kernel, parameters_of(kernel)))
+    prepared = launch.prepared(None, load)
 
     def written() -> Sequence[bool]:
-        known: Sequence[Parameter] = prepared.value[1] if prepared.value else ()
+        known: Sequence[Parameter] = prepared.value.parameters if prepared.value else ()
         if len(known) == len(arguments) and all(each.is_pointer is not None for each in known):
             only_read: Sequence[bool] = [each.is_const for each in known]
         else:
-            only_read = const_pointers(kernel.code or "", kernel.name, len(arguments))
+            only_read = const_pointers(source, launch.label, len(arguments))
         pairs = zip(arguments, only_read, strict=True)
         flags = [not is_const for packed, is_const in pairs if isinstance(packed, signature.Array)]
         return flags if len(flags) == len(launch.all_written) else launch.all_written
 
     def build() -> Template:
-        function, parameters = prepared.get()
+        function, parameters, owner = prepared.get()
         size, moves, conversions = lay_out(launch.label, parameters, arguments, shown)
-        return launch.template(function.ptr, size, moves, written(), conversions=conversions)
+        return launch.template(function, size, moves, written(), owner, conversions=conversions)
 
     # Until it is compiled, each call has a template of its own, whose errors show its values.
     return template_after([prepared], build, launch.label, written, is_reusable=False)

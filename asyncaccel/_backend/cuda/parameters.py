@@ -1,4 +1,4 @@
-"""What a `cupy.RawKernel` takes, and the way of each argument into its parameters."""
+"""What a CUDA C++ kernel takes, and the way of each argument into its parameters."""
 
 from __future__ import annotations
 
@@ -91,17 +91,23 @@ def lay_out(
     return ParameterLayout(size, moves, conversions)
 
 
-def parameters_of(kernel: Any) -> list[Parameter]:
-    """Compiles, so it is slow. The kernel's GPU must be current."""
+def untyped_parameters(name: str, function: int) -> list[Parameter]:
+    """All that the driver knows. The function's GPU must be current."""
     if driver.call(driver.api.cuDriverGetVersion) < 12040:
         raise DeviceError(
-            f"launching RawKernel {kernel.name!r} needs driver 550 (CUDA 12.4) or later; "
+            f"launching kernel {name!r} needs driver 550 (CUDA 12.4) or later; "
             "upgrade the driver, or launch it inside queue.call"
         )
     found: list[Parameter] = []
     # The driver gives no count: it refuses the position after the last.
-    while not (answer := driver.api.cuFuncGetParamInfo(kernel.kernel.ptr, len(found)))[0]:
+    while not (answer := driver.api.cuFuncGetParamInfo(function, len(found)))[0]:
         found.append(Parameter(*answer[1:]))
+    return found
+
+
+def parameters_of(kernel: Any) -> list[Parameter]:
+    """Those of a RawKernel. Compiles, so it is slow. The kernel's GPU must be current."""
+    found = untyped_parameters(kernel.name, kernel.kernel.ptr)
     codes = _type_codes(kernel, len(found)) if kernel.code and found else None
     return found if codes is None else list(map(_with_type, found, codes))
 
