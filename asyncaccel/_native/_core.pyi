@@ -666,6 +666,7 @@ class CurrentContext:
 
 class StreamExecutor(Executor):
     pointer: int
+    is_adopted: bool
     def __init__(
         self,
         backend: object,

@@ -4,8 +4,9 @@ import pytest
 from support import add, run_script
 
 import asyncaccel as aa
+from asyncaccel._backend.cuda import pinned
 
-INVALID_VALUE, OUT_OF_MEMORY = 1, 2
+INVALID_VALUE, OUT_OF_MEMORY, OPERATING_SYSTEM = 1, 2, 304
 
 
 def test_a_faulting_kernel_fails_all_pending_work_of_its_device():
@@ -109,6 +110,22 @@ def test_running_out_of_memory_without_a_pool_is_a_memory_error(gpu):
 def test_exhausting_pinned_memory_is_a_memory_error(gpu, size):
     with pytest.raises(MemoryError, match="page-lock"):
         gpu.device.pinned(size, np.uint8)
+
+
+@pytest.mark.parametrize("answer", [OUT_OF_MEMORY, INVALID_VALUE, OPERATING_SYSTEM])
+def test_any_refusal_to_page_lock_is_a_memory_error(gpu, monkeypatch, cudasim, answer):
+    def refuse_again(trim=pinned.trim):
+        trim()
+        cudasim.fail_next("cuMemHostAlloc", answer)
+
+    gpu.device.trim()
+    monkeypatch.setattr(pinned, "trim", refuse_again)
+    cudasim.fail_next("cuMemHostAlloc", answer)
+    try:
+        with pytest.raises(MemoryError, match="page-lock 1,048,576"):
+            gpu.device.pinned(2**20, np.uint8)
+    finally:
+        cudasim.fail_next("cuMemHostAlloc", 0)
 
 
 def test_cached_pinned_memory_makes_way_for_a_new_array(gpu, cudasim):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import cupy
 import numpy as np
@@ -19,6 +19,7 @@ from ..device import Backend, MemoryInfo
 from ..device_graph import DeviceGraph, GraphNode
 from . import copies, driver, foreign, launch, native_kernels
 from .alignment import check_aligned
+from .allocator import Block
 from .calls import StreamCall
 from .executor import CudaExecutor
 from .gpu import Gpu, gpus
@@ -33,7 +34,7 @@ def open_backends(count: int) -> list[CudaBackend]:
     gpus.extend(map(Gpu, range(count)))
     backends: list[CudaBackend] = []
     backends.extend(CudaBackend(gpu, backends) for gpu in gpus)
-    reader = _native.CupyReader(backends, (cupy.cuda.memory.PooledMemory,))
+    reader = _native.CupyReader(backends, (cupy.cuda.memory.PooledMemory, Block))
     _native.register_reader(cupy.ndarray, reader)
     return backends
 
@@ -94,8 +95,9 @@ class CudaBackend(Backend):
         return self.gpu.scratch(shape, dtype)
 
     def empty(self, executor: Executor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        with self.gpu.current(executor.native):
-            return self.gpu.allocate(cupy.cuda.alloc, shape, dtype)
+        allocator = cast(CudaExecutor, executor).allocator
+        with self.gpu.current(allocator.stream):
+            return self.gpu.allocate(allocator.malloc, shape, dtype)
 
     def view(
         self, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from time import thread_time
 from typing import Any, cast
 
@@ -19,17 +20,6 @@ _SECONDS_PER_CALL = 1e-6
 
 def executor_of(task: Task[Any]) -> CudaExecutor:
     return cast(CudaExecutor, graph.info(task).executor)
-
-
-def giving(result: Callable[[], object]) -> Callable[[BaseException | None], object]:
-    """The callback for an executor, of a task that gives `result()` unless it has failed."""
-
-    def callback(error: BaseException | None) -> object:
-        if error is not None:
-            raise error
-        return result()
-
-    return callback
 
 
 class StreamCall(HostCall):
@@ -53,10 +43,12 @@ class StreamCall(HostCall):
 
     def call(self, task: Task[Any]) -> Any:
         executor = executor_of(task)
-        with executor.backend.gpu.current(executor.native):
+        with executor.backend.gpu.current(executor.allocator.stream):
             began = thread_time()
             try:
-                return super().call(task)
+                if self.is_copy:
+                    return super().call(task)
+                return executor.allocator.run_call(id(task), partial(super().call, task))
             finally:
                 calls = int((thread_time() - began) / _SECONDS_PER_CALL)
                 executor.record(task, min(calls, MAX_PENDING_CALLS))
@@ -68,4 +60,12 @@ class StreamCall(HostCall):
         self.returned(task, None, error)
 
     def returned(self, task: Task[Any], value: Any, error: BaseException | None) -> None:
-        executor_of(task).watch(task, giving(lambda: value), error)
+        executor, key = executor_of(task), id(task)
+
+        def ended(error: BaseException | None) -> object:
+            executor.allocator.end_call(key)
+            if error is not None:
+                raise error
+            return value
+
+        executor.watch(task, ended, error)

@@ -12,6 +12,7 @@ from ..._array import array_ref, arrays_in
 from ..._task import Operation, Task, step
 from ..device import MARKER
 from . import foreign
+from .allocator import StreamAllocator
 from .freeing import FreedOffLoop
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ class CudaExecutor(_native.StreamExecutor):
     """Its stream goes back to a pool when it is closed or collected."""
 
     backend: CudaBackend
-    native: Any = None
+    allocator: StreamAllocator
+    _is_open = False
 
     def __init__(
         self,
@@ -34,23 +36,33 @@ class CudaExecutor(_native.StreamExecutor):
         adopted: Any = None,
         capacity: int = MAX_PENDING_CALLS,
     ) -> None:
-        gpu = backend.gpu
-        self._spares = gpu.spare_streams[priority] if adopted is None else []
+        gpu, is_adopted = backend.gpu, adopted is not None
+        self._spares = [] if is_adopted else gpu.spare_streams.setdefault(priority, [])
         try:
-            stream, worker = self._spares.pop()
+            allocator, worker = self._spares.pop()
+            allocator.pass_to_new_queue()
         except IndexError:
             stream, worker = adopted, gpu.new_worker()
             if stream is None:
                 with gpu.current():
                     stream = cupy.cuda.Stream(non_blocking=True, priority=priority)
                 gpu.streams.append(stream)
-        super().__init__(backend, gpu, priority, stream.ptr, worker, capacity, adopted is not None)
-        self.native, self._worker = stream, worker
+            allocator = StreamAllocator(gpu.cache, stream, is_adopted=is_adopted)
+        super().__init__(backend, gpu, priority, allocator.stream.ptr, worker, capacity, is_adopted)
+        self.allocator, self._worker, self._is_open = allocator, worker, True
+
+    @property
+    def native(self) -> Any:
+        """The stream, for the program. We use `allocator.stream`, which leaves no such mark."""
+        if not self._is_open:
+            return None
+        self.allocator.is_exposed = not self.is_adopted
+        return self.allocator.stream
 
     def close(self) -> None:
-        stream, self.native = self.native, None
-        if stream is not None:
-            self._spares.append((stream, self._worker))
+        was_open, self._is_open = self._is_open, False
+        if was_open:
+            self._spares.append((self.allocator, self._worker))
 
     __del__ = close
 

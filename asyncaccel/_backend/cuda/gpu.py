@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
 from math import prod
@@ -17,11 +16,17 @@ from ..._array import Array
 from ..._errors import DeviceError
 from ..._task import BackgroundInit
 from ..device import MemoryInfo
-from . import driver, staging
+from . import driver, pinned
+from .allocator import SharedCache, StreamAllocator
+from .slabs import Slabs
 
 #: Every GPU that the process sees, by its number.
 gpus: list[Gpu] = []
 _RECORDS_AT_A_TIME = 128
+#: Larger scratch is not cut from slabs, which it would double for little gain.
+_MAX_SLAB_BLOCK_BYTES = 1 << 21
+#: A template keeps up to 256 spares of each size, so larger ones go back to their pool instead.
+_MAX_SPARE_BYTES = 1 << 16
 
 
 class _Current:
@@ -60,12 +65,16 @@ class _Current:
 class Gpu(_native.Context):
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        #: Streams are never destroyed: CuPy's pool caches blocks for each, and would strand them.
+        #: Streams are never destroyed: a program may keep the handle that `queue.native` gave it,
+        #: and CuPy's pool would strand what that program allocated on the stream.
         self.streams: list[Any] = []
-        self.spare_streams: defaultdict[int, list[tuple[Any, _native.Worker]]] = defaultdict(list)
+        self.spare_streams: dict[int, list[tuple[StreamAllocator, _native.Worker]]] = {}
+        self.cache = SharedCache(self)
         #: The kernel of `strided.cu`, once something has needed it.
         self.strided_kernel: BackgroundInit[Any] | None = None
         self._scratch_pool = cupy.cuda.MemoryPool()
+        self._device_slabs = Slabs(_device_slab)
+        self._pinned_slabs = Slabs(self._pinned_slab)
         #: Scratch of reductions that have ended, by whether it is pinned, its length and its dtype.
         self._spare_scratch: dict[tuple[bool, int, np.dtype[Any]], list[Array]] = {}
         self._spare_records: list[Array] = []
@@ -103,27 +112,35 @@ class Gpu(_native.Context):
         with self.current():
             return cupy.cuda.Stream(non_blocking=True)
 
+    @property
+    def _device_pools(self) -> tuple[Any, ...]:
+        return cupy.get_default_memory_pool(), self._scratch_pool, self._device_slabs.pool
+
     def memory_info(self) -> MemoryInfo:
         self.check_usable()
-        pools = (cupy.get_default_memory_pool(), self._scratch_pool)
         spares = [each for key, each in list(self._spare_scratch.items()) if not key[0]]
         spare = sum(array.data.mem.size for arrays in spares for array in tuple(arrays))
         with self.current():
+            self.cache.collect()
+            spare += self.cache.held_bytes()
             free, total = cupy.cuda.runtime.memGetInfo()
-            used = sum(pool.used_bytes() for pool in pools) - spare
-            return MemoryInfo(free, total, used, sum(pool.free_bytes() for pool in pools) + spare)
+            used = sum(pool.used_bytes() for pool in self._device_pools) - spare
+            cached = sum(pool.free_bytes() for pool in self._device_pools) + spare
+        return MemoryInfo(free, total, used, cached)
 
     def trim(self) -> None:
-        for arrays in list(self._spare_scratch.values()):
+        for arrays in (*self._spare_scratch.values(), self._spare_records):
             arrays.clear()
         with self.current():
-            for pool in (cupy.get_default_memory_pool(), self._scratch_pool, staging.pool):
+            self.cache.collect(wait=True)
+            for pool in (*self._device_pools, self._pinned_slabs.pool):
                 pool.free_all_blocks()
+            pinned.trim()
 
     def pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         self.check_usable()
         with self.current():
-            return staging.pinned(shape, dtype)
+            return pinned.empty(self, shape, dtype)
 
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         # Whatever uses this pool's blocks holds them until it has ended, so they need no stream.
@@ -133,18 +150,39 @@ class Gpu(_native.Context):
     def small_scratch(
         self, word: int, length: int, dtype: np.dtype[Any], *, is_pinned: bool
     ) -> _native.Scratch:
-        """For a template whose runs are too short to pay for going to a pool each time."""
-        allocate = partial(self.pinned if is_pinned else self.scratch, (length,), dtype)
-        spares = self._spare_scratch.setdefault((is_pinned, length, dtype), [])
-        return _native.Scratch(word, allocate, spares)
+        """For a template of which many runs may be pending, each too short to pay for a pool."""
+        size = length * dtype.itemsize
+        if not 0 < size <= _MAX_SLAB_BLOCK_BYTES:
+            allocate = self.pinned if is_pinned else self.scratch
+        else:
+            allocate = self._from_pinned_slab if is_pinned else self._from_device_slab
+        key = is_pinned, length, dtype
+        spares = self._spare_scratch.setdefault(key, []) if size <= _MAX_SPARE_BYTES else None
+        return _native.Scratch(word, partial(allocate, (length,), dtype), spares)
+
+    def _from_device_slab(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        with self.current(cupy.cuda.Stream.null):
+            return self.allocate(self._device_slabs.malloc, shape, dtype)
+
+    def _from_pinned_slab(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        self.check_usable()
+        with self.current(cupy.cuda.Stream.null):
+            block = self._pinned_slabs.malloc(prod(shape) * dtype.itemsize)
+        return pinned.over(block.mem, shape, dtype)
+
+    def _pinned_slab(self, size: int) -> Any:
+        slab = self.pinned((size,), np.dtype(np.uint8))
+        memory = cupy.cuda.UnownedMemory(slab.ctypes.data, size, slab, self.index)
+        return cupy.cuda.MemoryPointer(memory, 0)
 
     def failure_record(self, word: int) -> _native.Scratch:
         """Page-locked, so that a task's end is followed by a look at it and not by a copy."""
         return _native.Scratch(word, self._new_record, self._spare_records)
 
     def _new_record(self) -> NDArray[Any]:
-        """Page-locking memory is slow, so they are made many at a time."""
-        records = self.pinned((_RECORDS_AT_A_TIME, _native.RECORD_WORDS), np.dtype(np.int64))
+        """Any launch may need one, so they are made many at a time."""
+        shape = _RECORDS_AT_A_TIME, _native.RECORD_WORDS
+        records = self._from_pinned_slab(shape, np.dtype(np.int64))
         records[...] = 0
         self._spare_records.extend(records[1:])
         return records[0, :]
@@ -172,6 +210,10 @@ class Gpu(_native.Context):
             f"{free:,} of {total:,} are free, and arrays of this process hold {used:,}"
             + (f"; CuPy's pool has a limit of {limit:,}, which set_limit raises" if limit else "")
         )
+
+
+def _device_slab(size: int) -> Any:
+    return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
 
 
 def _array(shape: tuple[int, ...], dtype: np.dtype[Any], memory: Any) -> Array:

@@ -14,7 +14,7 @@ from ..._array.layout import pieces
 from ..._native import Work
 from ..._task import Task
 from . import driver, staging
-from .calls import StreamCall, executor_of, giving
+from .calls import StreamCall, executor_of
 from .strided import strided_kernel
 
 if TYPE_CHECKING:
@@ -51,21 +51,22 @@ class PageableCopy(StreamCall):
 
     def start(self, task: Task[Any]) -> None:
         backend, host, device, upload, result = self.args
-        with backend.gpu.current():
-            block = staging.small_block(host)
+        block = staging.small_block(backend.gpu, host)
         if block is None:
             super().start(task)
             return
         if upload:
             block.array[...] = host
 
-        def unstage() -> object:
+        def unstage(error: BaseException | None) -> object:
+            if error is not None:
+                raise error
             if not upload:
                 host[...] = block.array
             return result
 
         work = _staged_copy(backend, block.array, device, upload)
-        executor_of(task).issue(task, work, giving(unstage), upload or self._fresh)
+        executor_of(task).issue(task, work, unstage, upload or self._fresh)
 
 
 def _staged_copy(backend: CudaBackend, staged: NDArray[Any], device: Array, upload: bool) -> Work:
@@ -88,7 +89,7 @@ def _copy_in_chunks(
     # Earlier work may take long, and other transfers should have the buffers meanwhile.
     driver.call(driver.api.cuEventRecord, events[0], stream)
     free(0)
-    with staging.chunk_pair(host.nbytes) as buffers:
+    with staging.chunk_pair(gpu, host.nbytes) as buffers:
         try:
             for number, index in enumerate(
                 pieces(host.shape, staging.CHUNK_BYTES // host.itemsize)

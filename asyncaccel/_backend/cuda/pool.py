@@ -32,7 +32,8 @@ class StreamPool(ExecutorPool):
 
     def __init__(self, backend: CudaBackend, width: int) -> None:
         self._backend, self._width = backend, width
-        super().__init__(backend.open_executor())
+        super().__init__(executor := backend.open_executor())
+        self._allocation_stream = executor.pointer
         #: For each stream priority, its streams and their numbers of unsettled tasks.
         self._loads: dict[int, dict[Executor, int]] = {}
         #: The latest task of each stream, until it settles.
@@ -94,7 +95,7 @@ class StreamPool(ExecutorPool):
             self._continued.clear()  # gives back the table of a long backlog
 
     def allocation(self, array: Array) -> Operation | None:
-        is_busy = foreign.is_busy(self._backend.index, self.allocation_executor.native.ptr)
+        is_busy = foreign.is_busy(self._backend.index, self._allocation_stream)
         return Work(_ALLOCATION, arrays=[array]) if is_busy else None
 
     def close(self) -> None:
