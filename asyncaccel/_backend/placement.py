@@ -31,6 +31,13 @@ _RANK_ONLY_VARIABLES = (
     *("PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_RANK", "PMI_ID"),
     *("FLUX_TASK_RANK", "JSM_NAMESPACE_RANK"),
 )
+#: Set by a launcher that runs inside Slurm's step, and never by Slurm.
+_OTHER_LAUNCHERS_VARIABLES = (
+    "MPI_LOCALRANKID",
+    "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "FLUX_TASK_RANK",
+)
 
 
 class Placement(NamedTuple):
@@ -50,7 +57,7 @@ def placement() -> Placement:
     if known := assigned.get():
         return known
     for rank, size in _LAUNCHER_VARIABLES:
-        if (node_rank := getenv(rank)) is not None:
+        if (node_rank := getenv(rank)) is not None and not _is_in_slurm_shell():
             return Placement(int(node_rank), _count_on_this_node(os.environ.get(size, "1")))
     if (node_rank := getenv("FLUX_TASK_LOCAL_ID")) is not None:  # Flux tells no local size
         tasks, nodes = (int(os.environ.get(f"FLUX_JOB_{each}", 1)) for each in ("SIZE", "NNODES"))
@@ -67,7 +74,9 @@ def _count_on_this_node(counts: str) -> int:
 
 
 def launched_size() -> int | None:
-    """A shell may have another job's variables too, so this is never a reason to skip MPI."""
+    """A shell may have another job's variables too, so 1 is never a reason to skip MPI."""
+    if _is_in_slurm_shell():
+        return None if _is_typed_at_prompt() else 1
     for names in (_SIZE_VARIABLES, (_SLURM_SIZE_VARIABLE,)):
         if sizes := [int(size) for name in names if (size := os.environ.get(name, "")).isdigit()]:
             return max(sizes)
@@ -75,7 +84,39 @@ def launched_size() -> int | None:
 
 
 def is_told_a_rank() -> bool:
+    if _is_in_slurm_shell() and _is_typed_at_prompt():
+        return False
     return any(name in os.environ for name in _RANK_ONLY_VARIABLES)
+
+
+def _is_in_slurm_shell() -> bool:
+    """Whether the variables are those that a command inherits in `srun -n4 --pty bash`.
+
+    They tell of four tasks, but only the first has the terminal, and the other shells have exited.
+    """
+    if getenv("SLURM_PTY_PORT") is None or getenv("SLURM_PROCID") != "0":
+        return False
+    is_the_task = getenv("SLURM_TASK_PID") == str(os.getpid())  # as in `srun -n4 --pty python`
+    # Slurm's own PMI-2 sets PMI_SIZE too, but unlike an mpiexec it also sets PMI_JOBID.
+    is_launched = any(name in os.environ for name in _OTHER_LAUNCHERS_VARIABLES) or (
+        "PMI_SIZE" in os.environ and "PMI_JOBID" not in os.environ
+    )
+    return not is_the_task and not is_launched
+
+
+def _is_typed_at_prompt() -> bool:
+    """Whether Slurm's task is a bare shell on a terminal. MPI would wait for the tasks that exited.
+
+    Otherwise only MPI can tell: an `srun` inside the shell passes `SLURM_PTY_PORT` on to its tasks,
+    and one of those may be a script that starts a real rank.
+    """
+    task = Path("/proc", os.environ.get("SLURM_TASK_PID", "unknown"))
+    try:
+        arguments = (task / "cmdline").read_bytes().split(b"\0")[1:-1]
+        has_terminal = (task / "fd/0").readlink().is_relative_to("/dev/pts")
+    except OSError:  # a container hides it
+        return False
+    return has_terminal and all(each.startswith(b"-") for each in arguments)
 
 
 def has_peers() -> bool:
