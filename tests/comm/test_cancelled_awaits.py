@@ -1,6 +1,7 @@
 """An abandoned receive takes no message, whichever task it is a part of."""
 
 import asyncio
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -79,7 +80,9 @@ async def test_a_sendrecv_keeps_a_message_that_has_matched(comm, queue):
     if comm.rank == 0:
         both = comm.sendrecv(x, 1, y, 1)
         await comm.recv_object(1, tag=1)
-        await stop_waiting_for(both)
+        with suppress(TimeoutError):  # none if the send has ended, as Intel MPI buffers even this
+            async with asyncio.timeout(0):
+                await both
         assert not both.cancelled()
         await comm.send_object("go on", 1, tag=1)
         assert (await both).count == y.sum() == LONG

@@ -66,7 +66,7 @@ print(json.dumps({call: in_child(call, WARM) for call in calls}))
 
 
 @pytest.mark.parametrize("warm", [False, True], ids=["first use", "later use"])
-def test_any_failing_driver_call_gives_a_clear_error_or_does_no_harm(cudasim, warm):
+def test_any_failing_driver_call_gives_a_clear_error_or_does_no_harm(cudasim, second_gpu, warm):
     outcomes = json.loads(run_script(f"WARM = {warm}\n{PROGRAM}", "cuda"))
     assert outcomes["cuLaunchKernel"] == outcomes["cuEventRecord"] == "clear error"
     fine = ("clear error", "right result")

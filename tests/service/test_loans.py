@@ -250,6 +250,8 @@ async def test_each_takes_plain_and_async_functions_and_waits_for_their_work(dev
 
 def test_a_faulted_gpu_is_lent_no_more_and_the_other_carries_on():
     simulator()
+    if len(aa.devices()) < 3:
+        pytest.skip("needs two GPUs")
     program = """
         import cudasim
 
