@@ -21,6 +21,7 @@ GROUPS = [
     "pipelined",
     "services",
     "loops",
+    "primitives",
     "task_bench",
     "messages",
     "links",

@@ -16,12 +16,13 @@ from asyncaccel._kernel.source import survey
 from asyncaccel._kernel.spec import KernelSpec
 
 
-def our_code(function, axes, args, op=None, capability=(9, 0)):
+def our_code(function, axes, args, op=None, capability=(9, 0), along=None, out=None):
     """For a box with so many `axes`, or for the blank of an `Indices` or a `Faces`."""
     extent = axes if not isinstance(axes, int) else (0, 1) if axes == 1 else ((0, 1),) * axes
     captures, captured = survey(aa.kernel(function), op)
-    groups = ((extent,) if op is None else (0, extent), args, tuple(captured))
-    spec = KernelSpec(captures.source, *(_native.pack(group)[0] for group in groups))
+    destination = 0 if along is None else ((0, 0, 0), (out,))
+    groups = ((extent,) if op is None else (destination, extent), args, tuple(captured))
+    spec = KernelSpec(captures.source, *(_native.pack(group)[0] for group in groups), along)
     return CudaCode(spec, capability, libdevice)
 
 

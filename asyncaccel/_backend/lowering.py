@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -17,14 +18,15 @@ from .._kernel import Kernel
 from .._kernel.access import Access
 from .._kernel.cuda_abi import MAX_BLOCK
 from .._kernel.extents import LIMIT, Irregular
-from .._kernel.ops import Ops, listed
+from .._kernel.ops import Along, Ops, listed
 from .._kernel.signature import READ_ONLY, Array, unsupported_dtype
 from .._kernel.spec import KernelSpec, ReductionLayout
 from .._native import Captures, LaunchConfig, Template
 from .._task import BackgroundInit
 from .checks import checked_int
 
-#: The word of a reduction without `out` that gets the address of its totals.
+#: The word of a reduction without `out` that gets the address of its totals. Work along an axis
+#: has its `Split` there instead.
 TOTALS_WORD = 1
 
 
@@ -146,7 +148,7 @@ def _freeze_again(needed_as_constants: set[Hashable], captures: Captures, slots:
 
 def spec_of(config: LaunchConfig) -> KernelSpec:
     types = config.hidden_params, config.signature, config.captured_signature
-    return KernelSpec(config.captures.source, *types)
+    return KernelSpec(config.captures.source, *types, config.along)
 
 
 def checked_options(config: LaunchConfig) -> tuple[int | None, int | None]:
@@ -159,8 +161,11 @@ def checked_options(config: LaunchConfig) -> tuple[int | None, int | None]:
         )
     block = None if config.block is None else _checked_block(config.block)
     grain = None if config.grain is None else min(_positive(config.grain, "grain"), LIMIT)
-    if config.ops is not None and config.out is not None:
-        check_reduction_out(config.out, config.ops)
+    for out in config.outs:
+        if config.along is None:
+            check_reduction_out(out, config.ops)
+        else:
+            _check_out_dtype(out)
     return block, grain
 
 
@@ -180,11 +185,14 @@ class KernelLowering(Generic[C]):
         self.block, self.grain = checked_options(config)
         self.label, self.count = config.kernel.name, config.count
         self.extent_word, self.word_count = config.extent_word, config.word_count
-        self.is_partial, self.out_size = config.is_partial, config.out and config.out.size
+        self.is_partial, self.out_sizes = config.is_partial, [out.size for out in config.outs]
+        self.along: Along | None = config.along
+        self.size_bits = config.size_bits
         self._numbers, self._uploads = _numbers_in(config), config.uploads
 
         variants = config.captures.source.variants
-        key = (backend, config.hidden_params, config.signature, config.captured_signature)
+        types = config.hidden_params, config.signature, config.captured_signature
+        key = (backend, self.along, *types)
         variant = variants.get(key)
         if variant is None or not variant.join(self._numbers):  # A failure may have been mended.
             variant = variants[key] = _Variant(load, config)
@@ -211,7 +219,7 @@ class KernelLowering(Generic[C]):
         return not self._numbers or self._variant.code is not None
 
     def written(self) -> tuple[bool, ...]:
-        return (True,) * (self.out_size is not None) + self._variant.access.written
+        return (True,) * len(self.out_sizes) + self._variant.access.written
 
     # The rest is for `build`.
 
@@ -219,14 +227,16 @@ class KernelLowering(Generic[C]):
         for upload in self._uploads:
             upload.get()
         code = self._variant.code_for(self._numbers)
-        if code.reduction is not None and self.out_size is not None:
-            code.reduction.check_out_size(self.out_size)
+        if code.reduction is not None and self.out_sizes and self.along is None:
+            code.reduction.check_out_size(*self.out_sizes)
         return code
 
     def plan(self) -> Placed | None:
         return None if self._plan is None else self._plan.get()
 
-    def constants(self) -> list[tuple[int, bytes]]:
+    def constants(self, split: tuple[int, ...] = ()) -> list[tuple[int, bytes]]:
+        if split:
+            return [(TOTALS_WORD, struct.pack(f"{len(split)}q", *split))]
         plan = self.plan()
         return [] if plan is None else [(self.extent_word, plan.words)]
 
@@ -285,9 +295,13 @@ def _positive(value: object, name: str) -> int:
     return number
 
 
-def check_reduction_out(out: ArrayRef, ops: Ops) -> None:
+def _check_out_dtype(out: ArrayRef) -> None:
     if out.dtype.names or unsupported_dtype(Array(out.dtype, 0, 0)) is not None:
         raise TypeError(f"out= cannot have dtype {out.dtype}; use that of the kernel's values")
+
+
+def check_reduction_out(out: ArrayRef, ops: Ops) -> None:
+    _check_out_dtype(out)
     if not out.size or (isinstance(ops, tuple) and out.size != len(ops)):
         raise ValueError(
             f"out= has {out.size} elements, and op= has {len(listed(ops))}; "

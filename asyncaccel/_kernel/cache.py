@@ -45,7 +45,7 @@ def key_for(spec: KernelSpec, *context: object) -> str | None:
     if spec.source.digest is None:
         return None
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    types = (spec.leading, spec.arguments, spec.captured, spec.constants)
+    types = (spec.leading, spec.arguments, spec.captured, spec.constants, spec.along)
     return key_of(spec.source.digest, types, context, settings, _toolchain())
 
 

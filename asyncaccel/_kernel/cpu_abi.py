@@ -10,6 +10,25 @@ from .failures import FailureTables
 #: The error word for a failure that found no memory for its record, as in runtime.h.
 NO_MEMORY = -(2**63) + 1
 
+#: The runtime rounds the size of each chunk's partial result up to this, a cache line.
+PARTIAL_ALIGNMENT = 64
+#: The totals of a tile fit in the nearest cache, beside the rows that stream through it.
+_TILE_BYTES = 16384
+
+
+class Split(NamedTuple):
+    """How a scan, or a reduction along an axis, is divided among threads."""
+
+    #: The positions of a phase.
+    blocks: int
+    #: For a reduction: the pieces that the axis is cut into, and the results in a tile.
+    segments: int = 1
+    width: int = 1
+
+
+def tile_capacity(record_size: int) -> int:
+    return max(1, _TILE_BYTES // record_size)
+
 
 class Facts(NamedTuple):
     """What the loader must know of an object file."""

@@ -6,7 +6,7 @@ has only its arguments.
 
 An `@aa.kernel` has two entries. One checks every subscript, and loops so that it fits any grid. The
 other is for launches in which the proof of `codegen.proofs` holds, and leaves those checks out.
-Outside a reduction it has no loop either; in one it only sweeps to partial totals.
+Outside a reduction it has no loop either; in one it only sweeps, and merges nothing.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from typing import NamedTuple
 from .failures import FailureTables
 
 MAX_BLOCK = 1024
+#: A scan's threads, and the values of each. An odd number spreads them over shared memory's banks.
+SCAN_BLOCK, SCAN_GRAIN = 256, 7
 
 
 class Stage(IntEnum):
@@ -43,6 +45,19 @@ class Header(NamedTuple):
 
 
 _HEADER = struct.Struct(f"{len(Header._fields)}q")
+
+
+class Split(NamedTuple):
+    """How the threads of a reduction along an axis divide their work, in powers of two.
+
+    The lowest `near_bits` of a thread's number choose among results that are neighbours in memory.
+    The next `lane_bits` choose among the threads that share a result, and the rest among further
+    results. If there are too few results to fill the GPU, blocks share the axis by `segment_bits`.
+    """
+
+    near_bits: int
+    lane_bits: int
+    segment_bits: int
 
 
 class Entries(NamedTuple):

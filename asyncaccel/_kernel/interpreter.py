@@ -43,43 +43,88 @@ class _Box:
         return itertools.product(*self._axes)
 
 
-def interpret(
-    spec: KernelSpec, indices: Iterable[Any], args: tuple[Any, ...], captured: list[Any]
-) -> tuple[ReductionLayout, NDArray[Any]] | None:
-    """Run the indices in order. For a reduction, give its layout and the record of its totals."""
+class _Interpreter:
+    def __init__(self, spec: KernelSpec, captured: list[Any]) -> None:
+        def translate(value: Any) -> Any:
+            if isinstance(value, FrozenFunction):
+                return lambda *given, **named: thaw(value)(*given, **named)
+            return captured[value.number] if isinstance(value, Slot) else value
 
-    def translate(value: Any) -> Any:
-        if isinstance(value, FrozenFunction):
-            return lambda *given, **named: thaw(value)(*given, **named)
-        return captured[value.number] if isinstance(value, Slot) else value
+        @functools.cache
+        def thaw(function: FrozenFunction) -> FunctionType:
+            return function.thaw(translate)
 
-    @functools.cache
-    def thaw(function: FrozenFunction) -> FunctionType:
-        return function.thaw(translate)
+        self._spec, self._thaw, self.body = spec, thaw, thaw(spec.source.body)
 
-    body = thaw(spec.source.body)
-    with np.errstate(all="ignore"):  # Compiled code gives no such warnings either.
-        if spec.source.ops is None:
-            for index in indices:
-                body(index, *args)
-            return None
-        returned = [body(index, *args) for index in indices]
-        is_tuple = bool(returned) and isinstance(returned[0], tuple)
+    def combine(self, op: Op) -> Any:
+        is_standard = isinstance(op, StandardOp)
+        return op.combine if is_standard else self._thaw(self._spec.source.combines[op])
+
+    def terms(
+        self, indices: Iterable[Any], args: tuple[Any, ...]
+    ) -> tuple[ReductionLayout, list[NDArray[Any]]]:
+        """Run the kernel, and give an array for each value that it returns."""
+        spec, returned = self._spec, [self.body(index, *args) for index in indices]
+        if not returned:
+            layout = _layout_of_nothing(spec)
+            return layout, [np.empty(0)] * len(layout.ops)
+        is_tuple = isinstance(returned[0], tuple)
         rows = returned if is_tuple else [(value,) for value in returned]
         columns = [np.array(column) for column in zip(*rows, strict=True)]
         if any(column.dtype.kind not in "biufc" or column.ndim != 1 for column in columns):
             raise TypeError(
-                "launch_reduce needs a kernel that returns a number or a tuple of numbers on "
-                f"every path, but {spec.source.name!r} returns {returned[0]!r}"
+                f"{spec.needs} on every path, but {spec.name!r} returns {returned[0]!r}"
             )
-        dtypes = [column.dtype.name for column in columns]
-        layout = ReductionLayout.of(spec, dtypes, is_tuple) if rows else _layout_of_nothing(spec)
+        return ReductionLayout.of(spec, [each.dtype.name for each in columns], is_tuple), columns
+
+    def totals(self, layout: ReductionLayout, columns: Iterable[NDArray[Any]]) -> NDArray[Any]:
         totals = np.zeros(1, layout.record)
-        for place, op in enumerate(layout.ops):
-            combine = op.combine if isinstance(op, StandardOp) else thaw(spec.source.combines[op])
-            terms = columns[place] if rows else np.empty(0)
-            totals[f"f{place}"] = _total(op, combine, terms, layout.record[place])
-    return layout, totals
+        for place, (op, terms) in enumerate(zip(layout.ops, columns, strict=True)):
+            totals[f"f{place}"] = _total(op, self.combine(op), terms, layout.record[place])
+        return totals
+
+
+@np.errstate(all="ignore")  # Compiled code gives no such warnings either.
+def interpret(
+    spec: KernelSpec, indices: Iterable[Any], args: tuple[Any, ...], captured: list[Any]
+) -> tuple[ReductionLayout, NDArray[Any]] | None:
+    """Run the indices in order. For a reduction, give its layout and the record of its totals."""
+    interpreter = _Interpreter(spec, captured)
+    if spec.source.ops is None:
+        for index in indices:
+            interpreter.body(index, *args)
+        return None
+    layout, columns = interpreter.terms(indices, args)
+    return layout, interpreter.totals(layout, columns)
+
+
+@np.errstate(all="ignore")
+def interpret_along(
+    spec: KernelSpec,
+    outs: list[NDArray[Any]],
+    indices: Iterable[Any],
+    args: tuple[Any, ...],
+    captured: list[Any],
+) -> None:
+    """Likewise for a scan or a reduction along an axis, whose results go into `outs`."""
+    assert spec.along is not None
+    if not outs[0].size:
+        return
+    interpreter = _Interpreter(spec, captured)
+    layout, columns = interpreter.terms(indices, args)
+    if spec.along.is_scan:
+        (op,), (terms,), dtype = layout.ops, columns, layout.record[0]
+        combine, identity = interpreter.combine(op), op.identity_for(dtype)
+        steps = np.array([*itertools.accumulate(terms.astype(dtype), combine, initial=identity)])
+        outs[0][...] = steps[1:] if spec.along.is_inclusive else steps[:-1]
+        return
+    axis, shape = spec.along.axis, outs[0].shape
+    sizes = (*shape[:axis], len(columns[0]) // outs[0].size, *shape[axis:])
+    rows = [np.moveaxis(column.reshape(sizes), axis, -1) for column in columns]
+    for offsets in np.ndindex(shape):
+        values = layout.values(interpreter.totals(layout, (row[offsets] for row in rows)))
+        for out, value in zip(outs, values if layout.is_tuple else (values,), strict=True):
+            out[offsets] = np.asarray(value).astype(out.dtype)
 
 
 def _layout_of_nothing(spec: KernelSpec) -> ReductionLayout:
@@ -89,6 +134,8 @@ def _layout_of_nothing(spec: KernelSpec) -> ReductionLayout:
         assert layout is not None
         return layout
     except CompileError:
+        if spec.along is not None:
+            return ReductionLayout.of(spec, [out.dtype.name for out in spec.outs], True)
         count = len(ops) if isinstance(ops := spec.source.ops, tuple) else 1
         return ReductionLayout.of(spec, ["float64"] * count, isinstance(ops, tuple))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -82,6 +82,14 @@ class Op:
 
 
 Ops = Op | tuple[Op, ...]
+
+
+class Along(NamedTuple):
+    """Values are combined along one `axis` of the extent only. A scan keeps every step of that."""
+
+    axis: int
+    is_scan: bool = False
+    is_inclusive: bool = False
 
 
 def listed(ops: Ops) -> tuple[Op, ...]:

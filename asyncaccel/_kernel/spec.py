@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import exact
-from .ops import EXACT_SUM, SUM, Op
-from .signature import Packed, parse, unsupported_dtype
+from .ops import EXACT_SUM, PROD, SUM, Along, Op, StandardOp
+from .signature import Array, Packed, Tuple, parse, unsupported_dtype
 from .source import Source
+
+#: Each kind of number holds those before it.
+_KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 class KernelSpec:
@@ -29,8 +32,9 @@ class KernelSpec:
         leading: tuple[Any, ...] | None,
         arguments: tuple[Any, ...],
         captured: tuple[Any, ...] = (),
+        along: Along | None = None,
     ) -> None:
-        self.source, self.name = source, source.name
+        self.source, self.name, self.along = source, source.name, along
         self.leading = parse(leading or ())
         self.arguments, self.captured = parse(arguments), parse(captured)
         #: Values for slots that are compiled in after all. Their words are then ignored.
@@ -45,6 +49,20 @@ class KernelSpec:
     @property
     def extent(self) -> Packed:
         return self.leading[-1]
+
+    @property
+    def outs(self) -> list[Array]:
+        """With `along`, the destination is a pair: the backend's `Split`, and these."""
+        destination = self.leading[0]
+        assert isinstance(destination, Tuple) and isinstance(destination.items[1], Tuple)
+        return [out for out in destination.items[1].items if isinstance(out, Array)]
+
+    @property
+    def needs(self) -> str:
+        """The start of an error about what the kernel returns."""
+        if self.along is not None and self.along.is_scan:
+            return "launch_scan needs a kernel that returns a number"
+        return "launch_reduce needs a kernel that returns a number or a tuple of numbers"
 
     def ops_for(self, count: int) -> tuple[Op, ...]:
         """One op for each of the `count` values that the kernel returns."""
@@ -75,7 +93,12 @@ class ReductionLayout:
     def of(cls, spec: KernelSpec, returned: list[str], is_tuple: bool) -> ReductionLayout:
         """The layout for a kernel that returns values of the `returned` dtypes."""
         ops = spec.ops_for(len(returned))
-        dtypes = tuple(op.result_dtype(name) for op, name in zip(ops, returned, strict=True))
+        if spec.along is not None and spec.along.is_scan:
+            dtypes: tuple[np.dtype[Any], ...] = (_scanned_as(spec, returned[0], is_tuple),)
+        else:
+            dtypes = tuple(op.result_dtype(name) for op, name in zip(ops, returned, strict=True))
+            if spec.along is not None:
+                _check_outs(spec, dtypes)
         # The empty field aligns the record, so that records can follow one another.
         fields = [("", _total_dtype(op, dtype)) for op, dtype in zip(ops, dtypes, strict=True)]
         record = np.dtype([*fields, ("", np.int64, (0,))], align=True)
@@ -106,11 +129,8 @@ class ReductionLayout:
 
     def check_out_dtype(self, kernel: str, out: np.dtype[Any]) -> None:
         for dtype in self.dtypes:
-            if dtype is not out and not np.can_cast(dtype, out, "same_kind"):
-                raise TypeError(
-                    f"kernel {kernel!r} reduces to {dtype}, which does not fit "
-                    f"out= of dtype {out}; allocate out as {dtype}"
-                )
+            if dtype is not out:
+                _check_fit(kernel, dtype, out)
 
     def check_out_size(self, size: int) -> None:
         if size != len(self.ops):
@@ -118,6 +138,55 @@ class ReductionLayout:
                 f"the kernel returns {len(self.ops)} value(s), but out= has {size} elements; "
                 "pass a view with one element for each value"
             )
+
+
+def _check_fit(kernel: str, dtype: np.dtype[Any], out: np.dtype[Any]) -> None:
+    if not np.can_cast(dtype, out, "same_kind"):
+        raise TypeError(
+            f"kernel {kernel!r} reduces to {dtype}, which does not fit "
+            f"out= of dtype {out}; allocate out as {dtype}"
+        )
+
+
+def _check_outs(spec: KernelSpec, dtypes: tuple[np.dtype[Any], ...]) -> None:
+    if len(spec.outs) != len(dtypes):
+        raise ValueError(
+            f"kernel {spec.name!r} returns {len(dtypes)} value(s), but out= has {len(spec.outs)} "
+            "array(s); with axis=, pass a tuple with one array for each value"
+        )
+    for dtype, out in zip(dtypes, spec.outs, strict=True):
+        _check_fit(spec.name, dtype, out.dtype)
+
+
+def _scanned_as(spec: KernelSpec, returned: str, is_tuple: bool) -> np.dtype[Any]:
+    """The dtype that a scan computes in: that of `out`, if no fraction is lost that way."""
+    (op,), out = spec.ops_for(1), spec.outs[0].dtype
+    if is_tuple:
+        raise TypeError(
+            f"kernel {spec.name!r} returns a tuple, and launch_scan takes one value; "
+            "scan each with a call of its own"
+        )
+    result = op.result_dtype(returned)
+    needed = result if op in (SUM, PROD) else np.dtype(returned)
+    if _KINDS[needed.kind] > _KINDS[out.kind]:
+        raise TypeError(
+            f"kernel {spec.name!r} scans to {needed}, which does not fit "
+            f"out= of dtype {out}; allocate out as {needed}"
+        )
+    op.result_dtype(out)  # It raises for a MIN of complex numbers, say.
+    if not isinstance(op, StandardOp) and not _holds(out, op.identity):
+        raise ValueError(
+            f"a scan computes in the dtype of out=, and {out} cannot hold the identity of {op!r}; "
+            "give the Op one that fits, or allocate a wider out"
+        )
+    return np.promote_types(out, np.float32) if out.kind == "f" else out
+
+
+def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+    if dtype.kind in "fc":
+        return dtype.kind == "c" or not np.iscomplexobj(value)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return not np.iscomplexobj(value) and bool(low <= value <= high and value == int(value))
 
 
 def _total_dtype(op: Op, result: np.dtype[Any]) -> np.dtype[Any]:

@@ -447,8 +447,11 @@ class LaunchConfig:
     captured_signature: tuple[Any, ...]
     uploads: list[Any]
     ops: Any
-    out: ArrayRef | None
+    outs: list[ArrayRef]
+    result: object
     is_partial: bool
+    along: Any
+    size_bits: list[int]
     count: int
     extent_word: int
     word_count: int
@@ -472,6 +475,7 @@ class Binder:
         ops: object = None,
         out: object = None,
         is_partial: bool = False,
+        along: object = None,
         captured: tuple[Captures, list[Any]] | None = None,
     ) -> Operation: ...
     def memcpy(self, dst: object, src: object, *, result: object = None) -> Operation: ...

@@ -68,6 +68,8 @@ cdef class Packer:
     #: A kernel that is not ours, which takes records and all of uint64 too.
     cdef object native_kernel
     cdef bint has_foreign_arrays
+    #: If set, it gets the size of each axis of the extent.
+    cdef list sizes
 
     cdef add(self, value):
         cdef double[2] parts
@@ -232,7 +234,20 @@ cdef class Packer:
         self.add_int64(size)
         if step != 1:
             self.add_int64(step)
+        if self.sizes is not None:
+            self.sizes.append(size)
         return size
+
+    cdef list add_outs(self, out):
+        """The arrays of work along an axis, after room for the backend's `Split`."""
+        cdef list outs = []
+        for each in out if type(out) is tuple else (out,):
+            if isinstance(each, TaskState):
+                raise TaskArgument(TASK_ARGUMENT)
+            outs.append(array_ref(each, "out="))
+        self.add(((0, 0, 0), tuple([(<ArrayRef>each).owner for each in outs])))
+        self.sizes = []
+        return outs
 
     cdef add_option(self, option):
         """With its type, since `block=32.0` equals `block=32` and is a mistake."""
@@ -318,9 +333,13 @@ cdef class LaunchConfig:
     cdef readonly tuple captured_signature
     #: Those of captured host arrays that the launch must wait for.
     cdef readonly list uploads
-    #: For a reduction: its ops, the ArrayRef of its `out`, and whether other ranks add to it.
-    cdef readonly object ops, out
+    #: For a reduction: its ops, the ArrayRefs in its `out`, and whether other ranks add to it.
+    cdef readonly object ops, outs
+    #: `out` as it was given.
+    cdef readonly object result
     cdef readonly bint is_partial
+    #: For work `along` an axis: the template serves all sizes up to 2 to the power of these.
+    cdef readonly object along, size_bits
     cdef readonly int64_t count
     #: Where the extent's words start, and how many the call has.
     cdef readonly int extent_word, word_count
@@ -372,22 +391,27 @@ cdef class Binder:
         ops=None,
         out=None,
         bint is_partial=False,
+        along=None,
         tuple captured=None,
     ):
         """Run `kernel` over `extent`; with `ops`, combine what it returns.
 
         The task then gives `out`, or else the values. With `is_partial` it gives their layout and a
         host array for each, to be combined across ranks: 0-d, or the limbs of an exact sum.
+        With `along`, the results fill `out`, which may then be a tuple of arrays.
         """
         cdef Words words
         cdef Packer packer = new_packer(&words, self.packs_for)
         cdef list key = packer.signature
         cdef ArrayRef destination = None
+        cdef list outs = None, size_bits = None
         cdef int64_t count = 0
         add_word(&words, 0)  # the count, once it is known
         if isinstance(out, TaskState):
             raise TaskArgument(TASK_ARGUMENT)
-        if out is not None:
+        if along is not None:
+            outs = packer.add_outs(out)
+        elif out is not None:
             destination = array_ref(out, "out=")
             packer.add_array(destination.owner)
         elif ops is not None:
@@ -449,6 +473,10 @@ cdef class Binder:
             key.append(executor.threads)
         if block is not None or grain is not None or type(shared_bytes) is not int or shared_bytes:
             packer.add_option((block, grain, shared_bytes))
+        if along is not None and is_ours:
+            check_outs(outs, packer.sizes, along)
+            size_bits = [ceil_log2(size) for size in packer.sizes]
+            key += along, *size_bits
         if ops is not None:
             # The count decides how many partial results there are, and so which commands.
             key.append(ceil_log2(count))
@@ -467,7 +495,9 @@ cdef class Binder:
             config = LaunchConfig.__new__(LaunchConfig)
             config.kernel, config.extent, config.args = kernel, extent, args
             config.block, config.grain, config.shared_bytes = block, grain, shared_bytes
-            config.ops, config.out, config.is_partial = ops, destination, is_partial
+            config.ops, config.result, config.is_partial = ops, out, is_partial
+            config.outs = outs or ([] if destination is None else [destination])
+            config.along, config.size_bits = along, size_bits
             config.hidden_params = frozen[:hidden_length]
             config.signature, config.arrays = frozen[hidden_length:signature_end], packer.arrays
             config.count, config.extent_word, config.word_count = count, extent_word, words.count
@@ -584,6 +614,21 @@ cdef class Binder:
 
     cdef bint is_foreign(self, ArrayRef array) noexcept:
         return array.device is not None and (array.device is not self or array.flags & UNPOOLED)
+
+
+cdef check_outs(list outs, list sizes, along):
+    cdef ArrayRef out
+    cdef list shape = sizes.copy()
+    if not along.is_scan:
+        del shape[along.axis]
+    for out in outs:
+        check_writable(out)
+        if out.shape != tuple(shape):
+            work = "a scan" if along.is_scan else f"a reduction along axis {along.axis}"
+            raise ValueError(
+                f"out= has shape {out.shape}, but {work} of an extent of shape {tuple(sizes)} "
+                f"gives {tuple(shape)}; pass an array or a view of that shape"
+            )
 
 
 cdef int ceil_log2(int64_t count) noexcept:

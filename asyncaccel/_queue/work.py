@@ -5,12 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Protocol, SupportsIndex, TypeAlias, TypeVar, overload
 
 from .._array import Array
 from .._backend import MARKER, Grid
+from .._backend.checks import checked_int
 from .._backend.warm_up import WarmUp, returns_a_value
-from .._kernel import SUM, Extent, Kernel, Op
+from .._kernel import EXACT_SUM, SUM, Extent, Kernel, Op
+from .._kernel.ops import Along
 from .._native import TaskArgument
 from .._task import After, Operation, Task, dependencies, host_call
 from .._task.host import is_async
@@ -90,6 +92,7 @@ class WorkMethods(BaseQueue):
         extent: Extent,
         *args: Any,
         op: Op | tuple[Op, ...] = SUM,
+        axis: int | None = None,
         out: Array | None = None,
         comm: Ranks | None = None,
         block: int | None = None,
@@ -105,9 +108,13 @@ class WorkMethods(BaseQueue):
         For a kernel that returns k values, `op` is one operator or k. The Task gives the value or
         the tuple; with `out`, k elements on the device, the values go there and it gives `out`.
         `comm` also combines across ranks, which makes the call a collective.
+
+        With `axis`, it combines along that axis of a tuple extent only. `out` then has the shape
+        of the other axes, and for a kernel that returns a tuple it is a tuple of such arrays.
         """
         if op is None:
             raise TypeError("op must be an operator such as aa.SUM, not None; or use `launch`")
+        along = None if axis is None else _along_axis(axis, extent, out, comm)
         if out is None and self._recording is not None:
             raise self._recording.refuse(
                 "a replay gives no results", "pass out=, an array for the values of the reduction"
@@ -122,13 +129,42 @@ class WorkMethods(BaseQueue):
                 raise TypeError("with comm=, out= cannot be a Task; await it, and pass its result")
         across = comm if comm is not None and comm._begin_collective() else None
         local_out, is_partial = (None, True) if across else (out, False)
-        call = (self._executor, kernel, extent, args, block, grain, 0, op, local_out, is_partial)
+        options = (block, grain, 0, op, local_out, is_partial, along)
+        call = (self._executor, kernel, extent, args, *options)
         try:
             work = self._backend.launch(*call)
         except TaskArgument:
             work, after = self._deferred(_name_of(kernel), after, self._later(kernel, op), *call)
         if across is not None:
             work = across._reduce_across(self, work, op, out)
+        return self._submit(work, after, name, timed, keep, priority)
+
+    def launch_scan(
+        self,
+        kernel: Kernel,
+        n: SupportsIndex,
+        *args: Any,
+        out: Array,
+        op: Op = SUM,
+        inclusive: bool = True,
+        after: After = None,
+        name: str | None = None,
+        timed: bool = False,
+        keep: object = None,
+        priority: int = 0,
+    ) -> Task[Any]:
+        """Set `out[i]` to the combination of what `kernel` returns for 0 to `i`, and give `out`.
+
+        If not `inclusive`, that is for 0 to `i - 1`, so `out[0]` is the identity of `op`. The scan
+        computes in the dtype of `out`, whose shape is `(n,)`. The kernel runs once for each index,
+        and may read `out` only at its own.
+        """
+        along = _scan(n, op, out, inclusive)
+        call = (self._executor, kernel, n, args, None, None, 0, op, out, False, along)
+        try:
+            work = self._backend.launch(*call)
+        except TaskArgument:
+            work, after = self._deferred(_name_of(kernel), after, self._later(kernel, op), *call)
         return self._submit(work, after, name, timed, keep, priority)
 
     def _later(self, kernel: object, ops: object = None) -> Callable[..., Operation]:
@@ -145,6 +181,8 @@ class WorkMethods(BaseQueue):
         extent: Extent | None = None,
         op: Op | tuple[Op, ...] | None = None,
         out: Array | None = None,
+        axis: int | None = None,
+        inclusive: bool | None = None,
         after: After = None,
         name: str | None = None,
         timed: bool = False,
@@ -155,13 +193,18 @@ class WorkMethods(BaseQueue):
 
         The code of an `@aa.kernel` also depends on the kind of `extent`, and on a reduction's `op`
         and `out`. Without them it is compiled for a plain extent with as many axes as its index
-        needs, and for `SUM` if it returns a value.
+        needs, and for `SUM` if it returns a value. For a reduction along an axis give `axis`, and
+        for a scan `inclusive`, each with the `extent` and `out` of a launch.
         """
         warm_up: Operation
         if isinstance(kernel, Kernel):
             if op is None and (out is not None or returns_a_value(kernel)):
                 op = SUM
-            bind = partial(self._later(kernel, op), self._executor, kernel, ops=op, out=out)
+            along = None if axis is None else _along_axis(axis, extent, out, None)
+            if inclusive is not None:
+                along = _scan(extent, op, out, inclusive)
+            later = self._later(kernel, op)
+            bind = partial(later, self._executor, kernel, ops=op, out=out, along=along)
             warm_up = WarmUp(bind, kernel.name, args, extent)
         else:
             warm_up = self._backend.launch(self._executor, kernel, Grid(0, 1), args)
@@ -246,6 +289,32 @@ class WorkMethods(BaseQueue):
     ) -> Task[None]:
         """A Task that ends when earlier work has, and that later work follows, with its `after`."""
         return self._submit(MARKER, after, name, timed, keep, priority)
+
+
+def _along_axis(axis: object, extent: object, out: object, comm: object) -> Along:
+    number = checked_int(axis, "axis")
+    if not isinstance(extent, tuple):
+        raise TypeError(
+            f"axis={axis} needs a tuple extent, such as an array's shape, not {extent!r}"
+        )
+    if not -len(extent) <= number < len(extent):
+        raise ValueError(f"axis={axis} is out of range for an extent of {len(extent)} axes")
+    if out is None:
+        raise TypeError(f"axis={axis} needs out=, an array with the shape of the other axes")
+    if comm is not None:
+        raise TypeError("axis= cannot go with comm=; reduce into out=, and pass that to allreduce")
+    return Along(number % len(extent))
+
+
+def _scan(n: object, op: object, out: object, inclusive: object) -> Along:
+    checked_int(n, "the length of a scan")
+    if not isinstance(op, Op):
+        raise TypeError(f"a scan takes one operator, such as aa.SUM, not {op!r}")
+    if op is EXACT_SUM:
+        raise ValueError("a scan cannot use EXACT_SUM; SUM gives the same bits on every run")
+    if out is None or isinstance(out, tuple):
+        raise TypeError(f"a scan needs out=, one array of shape ({n},), not {type(out).__name__}")
+    return Along(0, True, bool(inclusive))
 
 
 def _name_of(kernel: object) -> str:

@@ -6,8 +6,11 @@ import math
 import numpy as np
 import pytest
 from assembler import assemble, our_code, ptx_of_c
+from llvmlite import ir
+from numba import extending, types
 
 import asyncaccel as aa
+from asyncaccel._kernel.ops import Along
 
 ROW, PLANE, CUBE = (np.zeros((2,) * axes) for axes in (1, 2, 3))
 IDS = np.empty(2, np.int32)
@@ -105,6 +108,70 @@ def test_an_atomic_whose_result_is_unused_does_not_wait_for_it(tmp_path):
 
     proved, _ = entries_of(our_code(tally, 1, (ROW.astype(np.float32),)), tmp_path)
     assert proved.count(r"RED\S*\.GPU") == 1 and not proved.count("ATOM")
+
+
+@pytest.mark.parametrize(
+    ("along", "x"),
+    [(Along(0, True, True), ROW), (Along(0), PLANE), (Along(1), PLANE)],
+    ids=["scan", "columns", "rows"],
+)
+def test_work_along_an_axis_needs_no_stack_and_few_registers(tmp_path, along, x):
+    code = our_code(lambda index, x: x[index], x.ndim, (x,), aa.SUM, along=along, out=ROW)
+    proved, checked = entries_of(code, tmp_path)
+    assert proved.registers <= 32 and checked.registers <= 64 and proved.count(r"LDG\.E\.64")
+    for entry in (proved, checked):
+        assert (entry.stack, entry.spills, entry.count(r"(LD|ST)[. ]")) == (0, 0, 0)
+
+
+@extending.intrinsic
+def thread_number(context):
+    def emit(context, builder, signature, args):
+        kind, name = ir.FunctionType(ir.IntType(32), []), "llvm.nvvm.read.ptx.sreg.{}.x"
+        block, thread = (
+            builder.call(builder.module.declare_intrinsic(name.format(register), fnty=kind), [])
+            for register in ("ctaid", "tid")
+        )
+        return builder.add(builder.mul(block, block.type(1024)), thread)
+
+    return types.int32(), emit
+
+
+@aa.kernel
+def note_thread(index, threads):
+    threads[index] = thread_number()
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((4096,), None),
+        ((64, 256), 0),
+        ((64, 256), 1),
+        ((2048, 4), 0),
+        ((2048, 4), 1),
+        ((9, 64, 2), 1),
+    ],
+)
+def test_the_loads_of_work_along_an_axis_coalesce(shape, axis):
+    """The eight floats in a sector of memory go to eight threads of one warp."""
+    with aa.Queue("cuda") as queue:
+        threads = queue.empty(shape, np.int32)
+        if axis is None:
+            queue.launch_scan(note_thread, *shape, threads, out=queue.empty(shape))
+        else:
+            out = queue.empty(np.delete(shape, axis).tolist())
+            queue.launch_reduce(note_thread, shape, threads, axis=axis, out=out)
+        sectors = queue.to_host(threads).wait().reshape(-1, 8)
+    assert (np.diff(sectors) == 1).all() and (sectors[:, 0] // 32 == sectors[:, -1] // 32).all()
+
+
+def test_a_normal_number_needs_no_stack_and_few_registers(tmp_path):
+    def draw(i, x):
+        x[i] = aa.random.normal(1, i)
+
+    proved, _ = entries_of(our_code(draw, 1, (ROW,)), tmp_path)
+    assert (proved.stack, proved.spills) == (0, 0) and proved.registers <= 32
 
 
 def everything(i, x, halves):

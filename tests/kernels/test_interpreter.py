@@ -86,3 +86,14 @@ async def test_captured_numbers_are_read_at_the_call_and_errors_are_pythons(inte
     with pytest.raises(IndexError):
         await interpreting.launch(show, range(1, 2), np.ones(1))
     assert lines == ["1.0", "2.0", "3.0"]
+
+
+async def test_scans_and_reductions_along_an_axis_are_interpreted_too(interpreting):
+    element, x = aa.kernel(lambda index, x: int(str(x[index]))), np.arange(24).reshape(2, 3, 4)
+    out = np.empty(24, np.uint8)
+    assert await interpreting.launch_scan(element, 24, x.ravel(), out=out, inclusive=False) is out
+    np.testing.assert_array_equal(out, (np.cumsum(x) - x.ravel()).astype(np.uint8))
+    for shape in [(2, 3, 4), (2, 0, 4), (0, 3, 4)]:
+        part, out = x[: shape[0], : shape[1]], np.empty((shape[0], 4), int)
+        await interpreting.launch_reduce(element, shape, x, axis=1, out=out)
+        np.testing.assert_array_equal(out, part.sum(1))

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
+from math import isqrt, prod
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from ..._array.layout import Axis, copy_axes
 from ..._kernel import Op
 from ..._kernel.access import Access
 from ..._kernel.cpu import CpuCode
+from ..._kernel.cpu_abi import Split, tile_capacity
 from ..._kernel.extents import Faces, Irregular
 from ..._kernel.frozen import rebuild_tuple
-from ..._kernel.interpreter import indices_of, interpret
+from ..._kernel.interpreter import indices_of, interpret, interpret_along
+from ..._kernel.ops import Along
 from ..._kernel.planning import plan_extent
 from ..._kernel.spec import KernelSpec
 from ..._native import CpuCommand, LaunchConfig, Scratch, Template
@@ -29,11 +32,16 @@ from ..numbers import codes_for
 
 #: Chunks of this size are worth a thread of their own.
 _CHUNK_BYTES = 1 << 18
+#: Of work along an axis. Each block leaves partial results, which one thread goes through.
+_MOST_BLOCKS, _ENOUGH_BLOCKS = 256, 32
+_SHORTEST_SEGMENT = 128
+#: Threads that share a cache line of results would fight over it.
+_NARROWEST_TILE = 16
 
 
 class _Loaded:
     def __init__(self, spec: KernelSpec) -> None:
-        code = CpuCode(spec)
+        self.code = code = CpuCode(spec)
         self.reduction = code.reduction
         partial_bytes = 0 if code.reduction is None else code.reduction.record.itemsize
         self.routine = _native.Routine(code.chunk, code.merge, partial_bytes, code)
@@ -46,7 +54,7 @@ def lower_launch(config: LaunchConfig) -> Template | Operation:
     lowering = KernelLowering(config, "cpu", _Loaded, place)
     if isinstance(config.extent, Faces):
         lowering.grain = 1  # Its positions are large groups of faces already.
-    return lowering.template(_build)
+    return lowering.template(_build if config.along is None else _build_along)
 
 
 def _place(threads: int, extent: Irregular) -> Placed:
@@ -58,7 +66,7 @@ def _build(lowering: KernelLowering[_Loaded]) -> Template:
     code, plan = lowering.code(), lowering.plan()
     phases = None if plan is None else struct.pack(f"{len(plan.phases)}q", *plan.phases)
     scratch, decode = [], None
-    if code.reduction is not None and lowering.out_size is None:
+    if code.reduction is not None and not lowering.out_sizes:
         length, dtype, decode = lowering.totals(code.reduction)
         scratch = [Scratch(TOTALS_WORD, partial(np.empty, length, dtype), [])]
     return Template(
@@ -73,6 +81,45 @@ def _build(lowering: KernelLowering[_Loaded]) -> Template:
     )
 
 
+def _build_along(lowering: KernelLowering[_Loaded]) -> Template:
+    code, along = lowering.code().code, lowering.along
+    assert code.reduction is not None and along is not None
+    sizes, record_size = [1 << bits for bits in lowering.size_bits], code.reduction.record.itemsize
+    # The square root lets a few dear indices use several threads, and costs many cheap ones little.
+    wanted = prod(sizes) // lowering.grain if lowering.grain else isqrt(prod(sizes)) // 2
+    blocks = max(1, min(wanted, _MOST_BLOCKS))
+    if along.is_scan:
+        split, bounds = Split(blocks), [0, blocks, 2 * blocks][: 2 + (blocks > 1)]
+    else:
+        split = _split_reduction(along, sizes, blocks, tile_capacity(record_size))
+        bounds = [0, split.blocks]
+    merge = code.merge if along.is_scan or split.segments > 1 else 0
+    routine = _native.Routine(code.chunk, merge, split.width * record_size, code)
+    return Template(
+        lowering.label,
+        [CpuCommand(routine, 1, struct.pack(f"{len(bounds)}q", *bounds))],
+        lowering.written,
+        constants=lowering.constants(split),
+        is_reusable=lowering.is_reusable,
+    )
+
+
+def _split_reduction(along: Along, sizes: list[int], wanted: int, capacity: int) -> Split:
+    """Into about `wanted` blocks, which each read memory in runs that are as long as can be."""
+    *outer, columns = [size for axis, size in enumerate(sizes) if axis != along.axis] or [1]
+    most_segments = max(1, sizes[along.axis] // _SHORTEST_SEGMENT)
+    if along.axis == len(sizes) - 1:
+        width = max(1, prod(outer) * columns // wanted)
+    else:
+        # A tile takes a piece out of every row, and each short piece sets the prefetcher back.
+        enough = min(wanted, _ENOUGH_BLOCKS)
+        width = max(_NARROWEST_TILE, prod(outer) * columns * most_segments // enough)
+    width = min(width, columns, capacity)
+    tiles = prod(outer) * -(-columns // width)
+    segments = max(1, min(wanted // tiles, most_segments))
+    return Split(min(tiles * segments, wanted), segments, width)
+
+
 class _Interpreted(HostCall):
     """A kernel that runs as plain Python, on a host thread."""
 
@@ -83,8 +130,8 @@ class _Interpreted(HostCall):
             config.arrays,
             config.is_partial,
         )
-        self._out = config.out and config.out.owner
-        adopted = iter(undeclared(config.arrays[self._out is not None :]))
+        self._outs, self._result = [out.owner for out in config.outs], config.result
+        adopted = iter(undeclared(config.arrays[len(self._outs) :]))
 
         def as_numpys(value: Any) -> Any:
             if isinstance(value, tuple):
@@ -99,21 +146,25 @@ class _Interpreted(HostCall):
         return self._spec.name
 
     def accesses(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        written = (True,) * (self._out is not None) + Access(self._spec).written
+        written = (True,) * len(self._outs) + Access(self._spec).written
         return _native.split_operands(self._arrays, written)
 
     def _run(self, *call: Any) -> object:
+        if self._spec.along is not None:
+            interpret_along(self._spec, self._outs, *call)
+            return self._result
         if (result := interpret(self._spec, *call)) is None:
             return None
         reduction, totals = result
         if self._is_partial:
             return reduction, reduction.parts(totals)
-        if self._out is None:
+        if not self._outs:
             return reduction.values(totals)
-        reduction.check_out_size(self._out.size)
-        reduction.check_out_dtype(self.label, self._out.dtype)
-        self._out.flat = reduction.values(totals)
-        return self._out
+        (out,) = self._outs
+        reduction.check_out_size(out.size)
+        reduction.check_out_dtype(self.label, out.dtype)
+        out.flat = reduction.values(totals)
+        return self._result
 
 
 def lower_copy(

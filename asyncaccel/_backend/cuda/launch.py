@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from ... import _native
 from ..._array import Array, array_ref, is_array
 from ..._kernel.cuda import CudaCode
-from ..._kernel.cuda_abi import Header, Stage
+from ..._kernel.cuda_abi import SCAN_BLOCK, SCAN_GRAIN, Header, Split, Stage
 from ..._kernel.extents import Irregular
 from ..._kernel.frozen import rebuild_tuple
+from ..._kernel.ops import EXACT_SUM
 from ..._kernel.planning import plan_extent
-from ..._kernel.spec import KernelSpec
+from ..._kernel.spec import KernelSpec, ReductionLayout
 from ..._native import Captures, HostCopy, LaunchConfig, LoopCommand, Scratch, Template
 from ..._task import BackgroundInit
 from ..lowering import TOTALS_WORD, KernelLowering, Placed
@@ -34,6 +35,12 @@ _BLOCK = 256
 _REDUCTION_GRAIN = 4
 #: Enough to fill a large GPU, and few enough for one block to merge their totals quickly.
 _REDUCTION_BLOCKS = 1024
+#: Along an axis, each result is combined by itself, so that takes more to pay for.
+_AXIS_GRAIN = 16
+_MOST_PARTIAL_BYTES = 1 << 20
+#: As powers of two: a warp; and so many threads read a whole sector of memory, even as floats.
+_WARP_BITS, _SECTOR_BITS = 5, 3
+_MOST_BLOCK_BITS = 20
 
 _WORD = np.dtype(np.int64)
 _AT = {field: 8 * position for position, field in enumerate(Header._fields)}
@@ -67,6 +74,7 @@ class _Builder:
         self._block = min(lowering.block or _BLOCK, self._code.largest_block)
         self._partials_word, self._record_word = lowering.word_count, lowering.word_count + 1
         self._scratch: list[Scratch] = []
+        self._split: tuple[int, ...] = ()
         plan = self._plan = lowering.plan()
         #: None stands for all of a call's count, which only the call knows.
         self._phases: list[tuple[int, int] | None] = [None]
@@ -76,7 +84,7 @@ class _Builder:
     def template(self) -> Template:
         lowering, reduction = self._lowering, self._code.reduction
         decode = None
-        if reduction is not None and lowering.out_size is None:
+        if reduction is not None and not lowering.out_sizes:
             # The GPU writes straight into page-locked memory, which saves a copy.
             length, dtype, decode = lowering.totals(reduction)
             self._scratch.append(
@@ -84,8 +92,12 @@ class _Builder:
             )
         if reduction is None:
             commands = [self._command(phase) for phase in self._phases]
-        else:
+        elif lowering.along is None:
             commands = self._reduce(reduction.record.itemsize)
+        elif lowering.along.is_scan:
+            commands = self._scan(reduction.record.itemsize)
+        else:
+            commands = self._reduce_along(lowering.along.axis, reduction)
         can_fail = self._code.entries.checked_can_fail
         if can_fail:
             self._scratch.append(self._gpu.failure_record(self._record_word))
@@ -93,7 +105,7 @@ class _Builder:
             lowering.label,
             commands,
             lowering.written,
-            constants=lowering.constants(),
+            constants=lowering.constants(self._split),
             scratch=self._scratch,
             decode=decode,
             explain=self._code.code.exception if can_fail else None,
@@ -108,16 +120,51 @@ class _Builder:
         grids = [min(-(-count // per_block), _REDUCTION_BLOCKS) for count in counts]
         if sum(grids) <= 1:
             return [self._command([*self._phases, (0, 0)][0], 1, Stage.SWEEP_TO_RESULT)]
-        words = sum(grids) * total_bytes // _WORD.itemsize
-        room = 1 << (words - 1).bit_length()  # few sizes, so that templates share their spares
-        self._scratch.append(
-            self._gpu.small_scratch(self._partials_word, room, _WORD, is_pinned=False)
-        )
+        self._reserve_partials(sum(grids) * total_bytes)
         commands, used = [], 0
         for blocks, phase in zip(grids, self._phases, strict=True):
             commands.append(self._command(phase, blocks, partials_at=used * total_bytes))
             used += blocks
         return [*commands, self._command((0, used), 1, Stage.MERGE_TO_RESULT, partials_at=0)]
+
+    def _scan(self, total_bytes: int) -> list[LoopCommand]:
+        self._block, (bits,) = SCAN_BLOCK, self._lowering.size_bits
+        blocks = min(-(-(1 << bits) // (SCAN_BLOCK * SCAN_GRAIN)), _REDUCTION_BLOCKS)
+        return self._two_stages(blocks, blocks, blocks * total_bytes if blocks > 1 else 0)
+
+    def _reduce_along(self, axis: int, reduction: ReductionLayout) -> list[LoopCommand]:
+        """All numbers here are exponents of two."""
+        sizes, block = self._lowering.size_bits, _log2(self._block)
+        self._block, length, results = 1 << block, sizes[axis], sum(sizes) - sizes[axis]
+        # Exact totals are combined a limb at a time, which takes many more terms to pay for.
+        default_grain = _AXIS_GRAIN**2 if EXACT_SUM in reduction.ops else _AXIS_GRAIN
+        grain = _log2(self._lowering.grain or default_grain)
+        near = min(sum(sizes[axis + 1 :]), _WARP_BITS, block)
+        lanes = min(max(_SECTOR_BITS - near, length - grain, 0), length, block - near)
+        tiles = max(0, results - (block - lanes))
+        room = _log2(_MOST_PARTIAL_BYTES // reduction.record.itemsize) - results
+        segments = max(0, min(_log2(_REDUCTION_BLOCKS) - tiles, length - lanes - grain, room))
+        self._split = Split(near, lanes, segments)
+        partial_bytes = reduction.record.itemsize << (results + segments) if segments else 0
+        blocks = 1 << min(tiles + segments, _MOST_BLOCK_BITS)
+        return self._two_stages(blocks, blocks >> segments, partial_bytes)
+
+    def _two_stages(self, blocks: int, later_blocks: int, partial_bytes: int) -> list[LoopCommand]:
+        """The second is needed only if the first leaves partial totals."""
+        if not partial_bytes:
+            return [self._command(None, blocks)]
+        self._reserve_partials(partial_bytes)
+        return [
+            self._command(None, blocks, partials_at=0),
+            self._command(None, later_blocks, Stage.MERGE_TO_RESULT, partials_at=0),
+        ]
+
+    def _reserve_partials(self, size: int) -> None:
+        words = size // _WORD.itemsize
+        room = 1 << (words - 1).bit_length()  # few sizes, so that templates share their spares
+        self._scratch.append(
+            self._gpu.small_scratch(self._partials_word, room, _WORD, is_pinned=False)
+        )
 
     def _command(
         self,
@@ -152,6 +199,11 @@ class _Builder:
             grain=lowering.grain or 1,
             owner=(code.module, self._plan),
         )
+
+
+def _log2(number: int) -> int:
+    """Rounded down."""
+    return number.bit_length() - 1
 
 
 def _place(backend: CudaBackend, extent: Irregular) -> Placed:

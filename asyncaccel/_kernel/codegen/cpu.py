@@ -21,7 +21,8 @@ from ..cpu_abi import (
 from ..spec import KernelSpec
 from . import linking
 from .compiler import Compiler
-from .cpu_loops import emit_chunk, emit_merge, prove_rows
+from .cpu_axes import AxisReduction, Scan
+from .cpu_loops import WholeExtent, prove_rows
 from .emitter import ADDRESS, WORD, Emitter, call_symbol, word
 from .loop import Body, Loop
 from .numba_internals import (
@@ -55,15 +56,16 @@ def compile_loop(spec: KernelSpec) -> Artefact:
 
 
 def _optimised(body: Body, machine: Any) -> Any:
-    proof = prove_rows(body)
+    proof, along = prove_rows(body), body.spec.along
+    loops = WholeExtent if along is None else Scan if along.is_scan else AxisReduction
 
     def emit(module: Any) -> None:
         emitter, loop, rest = _begin_entry(body, module, "chunk")
-        emit_chunk(emitter, body, loop, proof, *rest)
+        loops(emitter, body, loop).emit_chunk(proof, *rest)
         emitter.builder.ret(word(0))
         if body.totals:
             emitter, loop, rest = _begin_entry(body, module, "merge")
-            emit_merge(emitter, body, loop, *rest)
+            loops(emitter, body, loop).emit_merge(*rest)
             emitter.builder.ret(word(0))
 
     module = body.linked(emit)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
 
 from numba import types
 
@@ -26,34 +27,41 @@ from .totals import WORDS, ExactTotal, Total, word_array
 _ROUND = 32
 # What is left over from a row's rounds has lanes of its own, because a vector load stalls on
 # numbers that were just stored singly. The last of those is spare, and serves the cold loops.
-_LANES = 2 * _ROUND
+LANES = 2 * _ROUND
 _CACHE_LINE = 64
 
 #: Gives the index at an offset.
 _At = Callable[[Any], Coordinates]
 
 
+class Sink(Protocol):
+    """Takes one of the values that the kernel returns."""
+
+    def absorb(self, offset: Any, lane: Any, term: Any) -> None:
+        """`offset` counts along the row. Only `_Lanes` are given a `lane`."""
+
+
 class _Lanes:
-    """`_LANES` independent copies of a total."""
+    """`LANES` independent copies of a total."""
 
     def __init__(self, emitter: Emitter, total: Total) -> None:
         self._emitter, self._total = emitter, total
-        self._cells = total.cells(emitter, _LANES, _CACHE_LINE)
+        self._cells = total.cells(emitter, LANES, _CACHE_LINE)
         # Unrolled, this has more uses than LLVM follows to see that no array overlaps the lanes.
-        with emitter.loop(word(0), word(_LANES), hint=Hint.VECTORISE_FIRST) as lane:
+        with emitter.loop(word(0), word(LANES), hint=Hint.VECTORISE_FIRST) as lane:
             total.clear(emitter, self._cell(lane))
 
     def _cell(self, lane: Any) -> Any:
         return self._emitter.at(self._cells, lane, self._total.size)
 
-    def absorb(self, lane: Any, term: Any) -> None:
+    def absorb(self, offset: Any, lane: Any, term: Any) -> None:
         self._total.absorb(self._emitter, self._cell(lane), term)
 
     def gather(self) -> Any:
         """Fold the lanes into one cell, half onto half."""
         emitter = self._emitter
-        with emitter.loop(word(1), word(_LANES.bit_length()), hint=Hint.COLD) as level:
-            half = emitter.builder.lshr(word(_LANES), level)
+        with emitter.loop(word(1), word(LANES.bit_length()), hint=Hint.COLD) as level:
+            half = emitter.builder.lshr(word(LANES), level)
             with emitter.loop(word(0), half, hint=Hint.COLD) as lane:
                 self._total.merge(emitter, self._cell(lane), self._cell(emitter.add(lane, half)))
         return self._cells
@@ -72,7 +80,7 @@ class _Tallies:
             word_array(emitter, tallies, limbs.KEYS),
         )
 
-    def absorb(self, lane: Any, term: Any) -> None:
+    def absorb(self, offset: Any, lane: Any, term: Any) -> None:
         tally = self._total.compiler.compile_helper(limbs.tally_term, WORDS, WORDS, types.int64)
         self._emitter.call(tally, *self._arrays, self._total.bits(self._emitter, term))
 
@@ -88,6 +96,11 @@ class _Tallies:
         return self._cell
 
 
+def lanes_for(emitter: Emitter, total: Total) -> _Lanes | _Tallies:
+    """The quickest sink for many terms."""
+    return _Tallies(emitter, total) if isinstance(total, ExactTotal) else _Lanes(emitter, total)
+
+
 def prove_rows(body: Body) -> Proof:
     """After the words, its inputs are the first index of a box, and the last."""
     if getattr(body.spec.extent, "kind", None) is Listed:
@@ -100,15 +113,13 @@ def prove_rows(body: Body) -> Proof:
     return body.prove(program, intervals)
 
 
-class _Chunk:
-    """The loops over a chunk's rows."""
+class Rows:
+    """Runs the kernel along rows, and gives what it returns to sinks."""
 
     def __init__(self, emitter: Emitter, body: Body, loop: Loop, proof: Proof) -> None:
         self._emitter, self._loop, self._proof = emitter, loop, proof
-        self.sinks = [
-            _Tallies(emitter, total) if isinstance(total, ExactTotal) else _Lanes(emitter, total)
-            for total in body.totals
-        ]
+        self._hint = Hint.HOT if body.spec.along is None else Hint.SHORT
+        self._sinks: Sequence[Sink] = ()
         #: Mostly the proof holds for all rows, and short ones could not pay for their own.
         self._may_fail = cgutils.true_bit
         if body.axes > 1 and proof.steps:
@@ -126,11 +137,12 @@ class _Chunk:
             hoisted, self._may_hoist = hoist(emitter, given, subscripts, written)
             self._hoisted = hoisted[: len(loop.arguments)]
 
-    def run(self, count: Any, at: _At, is_row: bool) -> None:
+    def run(self, sinks: Sequence[Sink], count: Any, at: _At, is_row: bool) -> None:
         """In a row, the indices for which the proof fails are at its ends, as with `x[i - 1]`."""
         emitter, builder = self._emitter, self._emitter.builder
+        self._sinks = sinks
         if not (is_row and self._proof.steps):
-            self._run_hot(count, at, NO_PROOF)
+            self._run_hot(word(0), count, at, NO_PROOF)
             return
         first, stop = self._proved_part(count, at)
         # One copy of the slow loop serves both ends: it skips from `first` to `stop`.
@@ -144,14 +156,14 @@ class _Chunk:
         builder.cbranch(is_due, hot, more).set_weights([99, 1])
         builder.position_at_end(hot)
         size = builder.sub(stop, first, flags=["nsw"])
-        self._run_hot(size, lambda k: at(emitter.add(first, k)), self._proof)
+        self._run_hot(first, size, at, self._proof)
         builder.store(stop, position)
         builder.branch(more)
         builder.position_at_end(more)
         k = builder.load(position)
         builder.cbranch(builder.icmp_signed("<", k, count), slow, done).set_weights([1, 99])
         builder.position_at_end(slow)
-        self._visit(at(k), word(_LANES - 1), NO_PROOF, None)
+        self._visit(at, k, word(LANES - 1), NO_PROOF, None)
         builder.store(emitter.add(k, word(1)), position)
         attach(Hint.COLD, builder.branch(again))
         builder.position_at_end(done)
@@ -183,34 +195,34 @@ class _Chunk:
         return builder.load(first), builder.load(stop)
 
     def _visit(
-        self, index: Coordinates, lane: Any, proof: Proof, given: list[Value] | None
+        self, at: _At, offset: Any, lane: Any, proof: Proof, given: list[Value] | None
     ) -> None:
-        for sink, term in zip(self.sinks, self._loop.run(index, proof, given), strict=True):
-            sink.absorb(lane, term)
+        for sink, term in zip(self._sinks, self._loop.run(at(offset), proof, given), strict=True):
+            sink.absorb(offset, lane, term)
 
-    def _run_hot(self, count: Any, at: _At, proof: Proof) -> None:
+    def _run_hot(self, start: Any, count: Any, at: _At, proof: Proof) -> None:
         emitter, builder = self._emitter, self._emitter.builder
         if self._hoisted is None:
-            self._run_in_rounds(count, at, proof)
+            self._run_in_rounds(start, count, at, proof)
             return
         with builder.if_else(self._may_hoist, likely=True) as (apart, overlapping):
             with apart:
-                self._run_in_rounds(count, at, proof)
+                self._run_in_rounds(start, count, at, proof)
             with overlapping, emitter.loop(word(0), count, hint=Hint.COLD) as k:
                 # The same lanes as in rounds, for the same bits.
                 is_left_over = builder.icmp_signed(">=", builder.or_(k, word(_ROUND - 1)), count)
                 first = builder.select(is_left_over, word(_ROUND), word(0))
                 lane = builder.or_(first, builder.and_(k, word(_ROUND - 1)))
-                self._visit(at(k), lane, proof, None)
+                self._visit(at, emitter.add(start, k), lane, proof, None)
 
-    def _run_in_rounds(self, count: Any, at: _At, proof: Proof) -> None:
+    def _run_in_rounds(self, start: Any, count: Any, at: _At, proof: Proof) -> None:
         emitter, builder = self._emitter, self._emitter.builder
 
         def visit(k: Any, lane: Any) -> None:
-            self._visit(at(k), lane, proof, self._hoisted)
+            self._visit(at, emitter.add(start, k), lane, proof, self._hoisted)
 
-        if not any(isinstance(sink, _Lanes) for sink in self.sinks):
-            with emitter.loop(word(0), count) as k:
+        if not any(isinstance(sink, _Lanes) for sink in self._sinks):
+            with emitter.loop(word(0), count, hint=self._hint) as k:
                 visit(k, None)
             return
         # Rounds of a constant size let LLVM keep the lanes in registers, and test only once
@@ -225,22 +237,26 @@ class _Chunk:
             visit(emitter.add(whole, k), emitter.add(word(_ROUND), k))
 
 
-def emit_chunk(
-    emitter: Emitter, body: Body, loop: Loop, proof: Proof, begin: Any, end: Any, partial: Any
-) -> None:
-    chunk = _Chunk(emitter, body, loop, proof)
-    with emitter.builder.if_then(emitter.builder.icmp_signed("<", begin, end)):
-        loop.index_space.many(begin, end, chunk.run)
-    for total, sink in zip(body.totals, chunk.sinks, strict=True):
-        total.export(emitter, sink.gather(), total.cell_in(emitter, partial))
+class WholeExtent:
+    """A plain launch, or a reduction to one result. The positions are the extent's own."""
 
+    def __init__(self, emitter: Emitter, body: Body, loop: Loop) -> None:
+        self._emitter, self._body, self._loop = emitter, body, loop
 
-def emit_merge(
-    emitter: Emitter, body: Body, loop: Loop, chunks: Any, stride: Any, partials: Any
-) -> None:
-    for place, total in enumerate(body.totals):
-        cell = total.new_cell(emitter)
-        with emitter.loop(word(0), chunks, hint=Hint.COLD) as chunk:
-            partial = emitter.at(partials, emitter.builder.mul(chunk, stride))
-            total.merge(emitter, cell, total.cell_in(emitter, partial))
-        loop.deliver(place, cell)
+    def emit_chunk(self, proof: Proof, begin: Any, end: Any, record: Any) -> None:
+        emitter, body, loop = self._emitter, self._body, self._loop
+        sinks = [lanes_for(emitter, total) for total in body.totals]
+        rows = Rows(emitter, body, loop, proof)
+        with emitter.builder.if_then(emitter.builder.icmp_signed("<", begin, end)):
+            loop.index_space.many(begin, end, partial(rows.run, sinks))
+        for total, sink in zip(body.totals, sinks, strict=True):
+            total.export(emitter, sink.gather(), total.cell_in(emitter, record))
+
+    def emit_merge(self, chunks: Any, stride: Any, partials: Any) -> None:
+        emitter = self._emitter
+        for place, total in enumerate(self._body.totals):
+            cell = total.new_cell(emitter)
+            with emitter.loop(word(0), chunks, hint=Hint.COLD) as chunk:
+                record = emitter.at(partials, emitter.builder.mul(chunk, stride))
+                total.merge(emitter, cell, total.cell_in(emitter, record))
+            self._loop.deliver(place, cell)

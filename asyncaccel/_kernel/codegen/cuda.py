@@ -18,7 +18,8 @@ from ..cuda_abi import Entries, Header
 from ..spec import KernelSpec
 from . import linking
 from .compiler import Compiler
-from .cuda_loops import emit_entry
+from .cuda_axes import AxisReduction, Scan
+from .cuda_loops import Reduction, emit_entry
 from .index_space import box_axes, box_intervals
 from .loop import Body
 from .maths import LIBM
@@ -62,11 +63,13 @@ def compile_loop(
         name = re.sub(r"\W|^(?=\d)", "_", spec.name, flags=re.ASCII)  # What profilers will show.
         checked = f"{name}_checked"
         proved = f"{name}_proved" if proof.steps or not body.totals else None
+        along = spec.along
+        loops = Reduction if along is None else Scan if along.is_scan else AxisReduction
 
         def emit(module: Any) -> None:
-            emit_entry(body, module, checked, None)
+            emit_entry(body, loops, module, checked, None)
             if proved:
-                emit_entry(body, module, proved, proof)
+                emit_entry(body, loops, module, proved, proof)
 
         module, entries = body.linked(emit), [checked, *filter(None, [proved])]
         descriptions, unoptimised = _descriptions(module), module.clone()

@@ -5,6 +5,7 @@ A reduction's order is fixed by its grid and block alone, so it gives the same b
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from functools import partial, reduce
 from typing import Any
@@ -28,7 +29,7 @@ _WARP = 32
 _INT = ir.IntType(32)
 
 
-def emit_entry(body: Body, module: Any, name: str, proof: Proof | None) -> None:
+def emit_entry(body: Body, loops: type[Block], module: Any, name: str, proof: Proof | None) -> None:
     """`cuda_abi` says how the entry with a proof differs from the one without."""
     count = len(Header._fields)
     function = ir.Function(
@@ -48,7 +49,7 @@ def emit_entry(body: Body, module: Any, name: str, proof: Proof | None) -> None:
     emitter.report_to(header.record, header.node)
     loop = Loop(body, emitter, iter(function.args[count:]))
     if body.totals:
-        _Reduction(emitter, body, loop, header).emit(proof)
+        loops(emitter, body, loop, header).emit(proof)
     else:
         _emit_plain(emitter, loop, header, proof)
     builder.ret_void()
@@ -94,15 +95,36 @@ def _emit_plain(emitter: Emitter, loop: Loop, header: Header, proof: Proof | Non
         space.one(offsets, partial(loop.run, proof=proof or NO_PROOF))
 
 
-class _Reduction:
-    """Each thread sweeps over its share of the indices; then the block combines their totals."""
+class Block(ABC):
+    """The threads of a block that work together on what the kernel returns."""
 
     def __init__(self, emitter: Emitter, body: Body, loop: Loop, header: Header) -> None:
         self._emitter, self._body, self._loop, self._header = emitter, body, loop, header
-        builder = emitter.builder
-        self._thread, self._threads, self._block = (
-            builder.zext(_register(emitter, name), WORD) for name in ("tid", "ntid", "ctaid")
+        self._thread, self._threads, self._block, self._blocks = (
+            emitter.builder.zext(_register(emitter, name), WORD)
+            for name in ("tid", "ntid", "ctaid", "nctaid")
         )
+
+    @abstractmethod
+    def emit(self, proof: Proof | None) -> None: ...
+
+    def _synchronise(self) -> None:
+        call_symbol(self._emitter.builder, "llvm.nvvm.barrier0", ir.VoidType())
+
+    def _shared(self, size: int) -> Any:
+        builder = self._emitter.builder
+        kind = ir.ArrayType(WORD, -(-size // 8))
+        memory = cgutils.add_global_variable(builder.module, kind, "totals", _SHARED_SPACE)
+        memory.initializer, memory.align, memory.linkage = kind(ir.Undefined), 16, "internal"
+        return builder.addrspacecast(memory, ADDRESS)
+
+
+class Reduction(Block):
+    """Each thread sweeps over its share of the indices; then the block combines their totals."""
+
+    def __init__(self, emitter: Emitter, body: Body, loop: Loop, header: Header) -> None:
+        super().__init__(emitter, body, loop, header)
+        builder = emitter.builder
         number, stride = (builder.zext(each, WORD) for each in _place_in_grid(emitter, "x"))
         self._first, self._stride = emitter.add(header.begin, number), stride
         self._cells = [total.new_cell(emitter) for total in body.totals]
@@ -179,16 +201,6 @@ class _Reduction:
             record = emitter.at(partials, position, self._body.record_size)
             for total, cell in zip(self._body.totals, self._cells, strict=True):
                 total.merge(emitter, cell, total.cell_in(emitter, record))
-
-    def _synchronise(self) -> None:
-        call_symbol(self._emitter.builder, "llvm.nvvm.barrier0", ir.VoidType())
-
-    def _shared(self, size: int) -> Any:
-        builder = self._emitter.builder
-        kind = ir.ArrayType(WORD, -(-size // 8))
-        memory = cgutils.add_global_variable(builder.module, kind, "totals", _SHARED_SPACE)
-        memory.initializer, memory.align, memory.linkage = kind(ir.Undefined), 16, "internal"
-        return builder.addrspacecast(memory, ADDRESS)
 
     def _combine(self, total: Total, cell: Any, shared: Any) -> None:
         """Combine the cells of all threads into the start of `shared`."""

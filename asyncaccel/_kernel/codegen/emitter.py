@@ -94,6 +94,9 @@ class Builder:
         """Add indices, which are known not to overflow."""
         return self.builder.add(a, b, flags=["nsw"])
 
+    def divide_up(self, a: Any, b: Any) -> Any:
+        return self.builder.udiv(self.add(a, self.add(b, word(-1))), b)
+
     def least(self, a: Any, b: Any) -> Any:
         return extremum(self.builder, "min", types.int64, a, b)
 

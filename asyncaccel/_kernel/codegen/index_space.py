@@ -69,7 +69,7 @@ class IndexSpace(ABC):
         assert isinstance(extent, Tuple)
         if extent.kind is Grouped:
             return _Groups(emitter, extent, words)
-        return (_List if extent.kind is Listed else _Box)(emitter, extent, words)
+        return (_List if extent.kind is Listed else Box)(emitter, extent, words)
 
     @abstractmethod
     def one(self, offsets: list[Any], visit: Visit) -> None:
@@ -93,7 +93,7 @@ class IndexSpace(ABC):
         )
 
 
-class _Box(IndexSpace):
+class Box(IndexSpace):
     sizes: list[Any]
 
     def __init__(self, emitter: Emitter, extent: Tuple, words: Iterator[Any]) -> None:
@@ -106,8 +106,11 @@ class _Box(IndexSpace):
         distance = self.emitter.builder.mul(offset, *step, flags=["nsw"]) if step else offset
         return self.emitter.add(start, distance)
 
+    def at(self, offsets: list[Any]) -> Coordinates:
+        return list(map(self._along, self._axes, offsets))
+
     def one(self, offsets: list[Any], visit: Visit) -> None:
-        visit(list(map(self._along, self._axes, offsets)))
+        visit(self.at(offsets))
 
     def many(self, begin: Any, end: Any, run: Run) -> None:
         emitter, builder = self.emitter, self.emitter.builder
@@ -121,7 +124,7 @@ class _Box(IndexSpace):
             skipped = builder.sub(begin, emitter.least(row, begin))
             count = builder.sub(emitter.least(width, builder.sub(end, row)), skipped)
             offsets = [builder.load(counter) for counter in counters]
-            self._row(list(map(self._along, self._axes, offsets)), skipped, count, run)
+            self._row(self.at(offsets), skipped, count, run)
             carry = word(1)
             for axis in reversed(range(len(counters))):
                 stepped = builder.add(offsets[axis], carry)

@@ -9,12 +9,12 @@ from llvmlite import ir
 from numba import types
 
 from ..failures import LINE
-from ..signature import Array
+from ..signature import Array, Tuple
 from ..spec import ReductionLayout
-from . import atomics, proofs
+from . import atomics, proofs, subscripts
 from .compiler import Compiler
 from .emitter import WORD, Emitter, report_name, word
-from .index_space import IndexSpace, index_type
+from .index_space import Box, IndexSpace, index_type
 from .kernel_types import computed_as, is_number, numba_type
 from .linking import simplify
 from .numba_internals import Value, as_dtype, cgutils, linked
@@ -46,8 +46,7 @@ class Body:
         terms = tuple(returned) if self.is_tuple else (returned,)
         if not terms or not all(map(is_number, terms)):
             raise self.compiler.error(
-                "launch_reduce needs a kernel that returns a number or a tuple of numbers "
-                f"on every path, but this one returns {returned}"
+                f"{self.spec.needs} on every path, but this one returns {returned}"
             )
         self.returns = (
             [as_dtype(computed_as(types.unliteral(t))).name for t in terms],
@@ -126,6 +125,16 @@ class Loop:
         )
         emitter.capture([value.ir for value in self.captured])
         emitter.rely_on(NO_PROOF.table(emitter))
+        if isinstance(destination := body.destination, Tuple):
+            pair = Value(numba_type(destination), emitter.unpack(destination, iter(self.words)))
+            split, self._outs = map(emitter.items, emitter.items(pair))
+            #: The words of the backend's `Split`.
+            self.split = [each.ir for each in split]
+
+    @property
+    def box(self) -> Box:
+        assert isinstance(self.index_space, Box)
+        return self.index_space
 
     def run(
         self, coordinates: Sequence[Any], proof: Proof, arguments: list[Value] | None = None
@@ -154,3 +163,31 @@ class Loop:
         array = numba_type(out)
         result = total.result(emitter, cell, array.dtype)
         emitter.store(address, array.dtype, result, aligned=array.aligned)
+
+    # The rest is for work along an axis, whose results go into arrays.
+
+    def deliver_at(self, place: int, cell: Any, offsets: list[Any]) -> None:
+        emitter, out = self._emitter, self._outs[place]
+        result = self._body.totals[place].result(emitter, cell, out.type.dtype)
+        address = subscripts.element_address(emitter, out, offsets)
+        emitter.store(address, out.type.dtype, result, aligned=out.type.aligned)
+
+    def export_rounded(self, cell: Any, target: Any) -> None:
+        """Copy a scan's total as `out` holds it.
+
+        With more bits than the value before it, the next block's first could be the smaller.
+        """
+        emitter, (total,), dtype = self._emitter, self._body.totals, self._outs[0].type.dtype
+        rounded = Value(dtype, total.result(emitter, cell, dtype))
+        emitter.store(target, total.type, emitter.cast(rounded, total.type))
+
+    def carry_into(self, carry: Any, offset: Any) -> None:
+        """Put the total of a scan's earlier blocks in front of one element of `out`."""
+        emitter, (total,), (out,) = self._emitter, self._body.totals, self._outs
+        address = subscripts.element_address(emitter, out, [offset])
+        element = emitter.load(address, out.type.dtype, aligned=out.type.aligned)
+        both, own = total.cells(emitter), total.cells(emitter)
+        emitter.store(own, total.type, emitter.cast(Value(out.type.dtype, element), total.type))
+        total.export(emitter, carry, both)
+        total.merge(emitter, both, own)
+        self.deliver_at(0, both, [offset])

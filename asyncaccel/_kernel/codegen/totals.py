@@ -120,7 +120,7 @@ class PlainTotal(Total):
     def _combine(self, emitter: Emitter, a: Any, b: Any) -> Any:
         builder, op, operands = emitter.builder, self.op, (Value(self.type, a), Value(self.type, b))
         if op in (MIN, MAX):
-            return extremum(builder, op.name.lower(), self.type, a, b)
+            return self._extremum(emitter, a, b)
         if op is SUM and isinstance(self.type, types.Float):
             # On a GPU a dot product's term may be fused into the sum, as in the kernel's own code.
             return builder.fadd(a, b, flags=["contract"] * emitter.is_for_gpu)
@@ -128,6 +128,17 @@ class PlainTotal(Total):
             function = operator.add if op is SUM else operator.mul
             return emitter.cast(self.compiler.apply(emitter, function, *operands), self.type)
         return emitter.cast(self._custom.emit(emitter, *operands), self.type)
+
+    def _extremum(self, emitter: Emitter, a: Any, b: Any) -> Any:
+        """For floats, not simply a choice between a cell's `a` and the term `b`.
+
+        LLVM would make a masked store of that, which is three times slower on AMD's processors.
+        """
+        builder, which = emitter.builder, self.op.name.lower()
+        if not isinstance(self.type, types.Float):
+            return extremum(builder, which, self.type, a, b)
+        better = builder.select(builder.fcmp_ordered("<" if which == "min" else ">", b, a), b, a)
+        return builder.select(builder.fcmp_unordered("uno", b, b), a.type(np.nan), better)
 
 
 class ExactTotal(Total):

@@ -57,6 +57,8 @@ void aa_wait_for_notification(uint64_t seen, int64_t timeout);
 
 /* ---- parallel_for.c: runs one index range on the shared pool of threads ---- */
 
+/* If a routine merges, each chunk is one call with a `partial` of its own. Those of all phases follow one another, each
+ * rounded up to whole cache lines; a scan's second phase reads those of its first. */
 typedef int64_t (*aa_chunk_fn)(const void *words, int64_t begin, int64_t end, void *partial);
 typedef int64_t (*aa_merge_fn)(const void *words, int64_t chunks, int64_t stride, void *partials);
 
