@@ -241,7 +241,7 @@ cdef class Packer:
     cdef list add_outs(self, out):
         """The arrays of work along an axis, after room for the backend's `Split`."""
         cdef list outs = []
-        for each in out if type(out) is tuple else (out,):
+        for each in out if isinstance(out, tuple) else (out,):
             if isinstance(each, TaskState):
                 raise TaskArgument(TASK_ARGUMENT)
             outs.append(array_ref(each, "out="))

@@ -283,7 +283,9 @@ cdef class Work(Operation):
         return split_operands([<object>self.arrays[k] for k in range(self.array_count)], written)
 
     def result_arrays(self):
-        return () if self.out is None else self.out if type(self.out) is tuple else (self.out,)
+        if isinstance(self.out, tuple):
+            return self.out
+        return () if self.out is None else (self.out,)
 
     def operands(self):
         cdef int k
