@@ -50,6 +50,11 @@ def add_waiter(task: Task[Any], wake: Callable[[], object]) -> bool:
     return graph.add_waiter(task, wake)
 
 
+def is_awaiting(caller: Task[Any]) -> bool:
+    """Whether it, or a coroutine that it has started, awaits a task. The lock must be held."""
+    return bool(_awaits.get(caller))
+
+
 def abandon(caller: Task[Any]) -> None:
     """End a running host task's waits for peers, now and from now on. The lock must be held."""
     abandoned.add(caller)

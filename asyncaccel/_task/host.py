@@ -16,7 +16,7 @@ from typing import Any
 from .._array import Reach, reach_of, stand_in_for, undeclared
 from .._errors import ClosedError, DependencyError, Error, TaskCancelled
 from .._native import Context, Operation, Withdrawal
-from . import callers, graph
+from . import callers, deadlocks, graph
 from .current_device import call_on_device, device_current
 from .failure import Failure
 from .loops import call_on_loop, coroutine_id, host_coroutines, in_trio_task, running_loop
@@ -104,6 +104,7 @@ class HostCall(Operation):
     def start(self, task: Task[Any]) -> None:
         is_urgent = self._is_nested or graph.info(task).group.internal or self.is_copy
         run, refuse = partial(_run_on_this_thread, [task]), partial(_refuse, task)
+        deadlocks.watch()
         host_threads.run(task, run, refuse, is_urgent=is_urgent)
 
     def call(self, task: Task[Any]) -> Any:
@@ -248,6 +249,7 @@ class _AsyncioCall(_LoopCall):
         def ended(coroutine: asyncio.Task[Any]) -> None:
             with graph.lock:
                 _on_asyncio.pop(task, None)
+                deadlocks.coroutines.pop(task, None)
                 running.clear()
                 _end_coroutine(task, *_outcome_of(coroutine, task))
 
@@ -255,6 +257,7 @@ class _AsyncioCall(_LoopCall):
             # Not eager, even on a loop that prefers it: the lock may be held here.
             running.append(asyncio.Task(_await_call(task), loop=loop, context=context))
             running[0].add_done_callback(ended)
+            deadlocks.coroutines[task] = running[0]
 
         def cancel() -> None:
             with suppress(RuntimeError):  # after `begin`, even if that is still on its way
@@ -262,6 +265,7 @@ class _AsyncioCall(_LoopCall):
 
         _cancels[task] = cancel
         _on_asyncio[task] = loop
+        deadlocks.watch()
         progress_thread.checks[_fail_on_closed_loops] = None
         call_on_loop(loop, begin)
 
@@ -274,6 +278,7 @@ def _fail_on_closed_loops() -> None:
     for task, loop in list(_on_asyncio.items()):
         if loop.is_closed():
             del _on_asyncio[task]
+            deadlocks.coroutines.pop(task, None)
             _end_coroutine(task, None, ClosedError(_LOOP_CLOSED))
     if not _on_asyncio:
         del progress_thread.checks[_fail_on_closed_loops]

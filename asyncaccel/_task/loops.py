@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _native
 from . import callers, graph
 from .threads import host_threads
-from .waiting import refuse_to_await
+from .waiting import WouldDeadlock, refuse_to_await
 
 if TYPE_CHECKING:
     from .task import Task
@@ -159,6 +159,14 @@ def _ends_this_turn(task: Task[Any], driver: _Driver, spun_in_vain: bool) -> boo
 
 #: The running `async def` host tasks, by the `coroutine_id` that each runs under.
 host_coroutines: dict[int, Task[Any]] = {}
+#: While any of those runs, the futures that stand for tasks. `deadlocks.py` follows them.
+awaited: weakref.WeakKeyDictionary[asyncio.Future[Any], Task[Any]] = weakref.WeakKeyDictionary()
+
+
+def note_await(future: asyncio.Future[Any], task: Task[Any]) -> None:
+    if host_coroutines:
+        awaited[future] = task
+        future.add_done_callback(awaited.pop)
 
 
 def coroutine_id() -> int:
@@ -187,8 +195,12 @@ def until_resolved(task: Task[Any], spun_in_vain: bool) -> Generator[Any, None, 
     if future is not None:
         wake = partial(call_on_loop, driver.loop, partial(_release, future))
         if callers.add_waiter(task, wake):
+            note_await(future, task)
             try:
                 yield from future.__await__()
+            except WouldDeadlock:
+                graph.remove_waiter(task, wake, cancelled=False)
+                raise
             except asyncio.CancelledError:
                 graph.remove_waiter(task, wake, cancelled=True)
                 raise

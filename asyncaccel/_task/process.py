@@ -200,6 +200,7 @@ def _start_afresh() -> None:
     given_up = None
     stuck.clear()
     waiting.blocked.clear()
+    waiting.blocked_for_ever.clear()
     waiting.interrupted_at = None
     callers.running.clear()
     loops.drivers.clear()

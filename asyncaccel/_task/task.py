@@ -16,7 +16,7 @@ from .. import _native
 from .._errors import Error, TaskCancelled
 from . import callers, graph
 from .handle import Handle
-from .loops import attach_running_loop, call_on_loop, running_loop, until_resolved
+from .loops import attach_running_loop, call_on_loop, note_await, running_loop, until_resolved
 from .protocols import current_rank
 from .waiting import block_on
 
@@ -121,6 +121,7 @@ class Task(_native.TaskState, Handle, Generic[T_co]):
 
         wake = partial(call_on_loop, loop, deliver)
         if callers.add_waiter(self, wake):
+            note_await(future, self)
             future.add_done_callback(lambda _: graph.remove_waiter(self, wake, cancelled=True))
         else:
             deliver()

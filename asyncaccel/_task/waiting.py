@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,9 @@ _LONGEST_SLEEP = 0.05
 
 #: The threads that are inside `block_on`, and the task that each waits for.
 blocked: dict[int, Task[Any]] = {}
+#: Those of them that have no timeout, and the error for any that turns out to be in a deadlock.
+blocked_for_ever: dict[int, Task[Any]] = {}
+refusals: dict[int, Error] = {}
 #: The tasks that stand for pending asyncio futures. They are not in the graph yet.
 loop_futures: WeakSet[Task[Any]] = WeakSet()
 #: The count of submissions when a signal ended the latest wait, if one did.
@@ -60,16 +63,22 @@ def block_on(task: Task[Any], timeout: float | None = None) -> None:
     if not graph.add_waiter(task, wake):
         return
     gives_up, is_main = False, threading.current_thread() is threading.main_thread()
+    thread = threading.get_ident()
+    refusals.pop(thread, None)
     if is_main:
         interrupted_at = None
     try:
-        blocked[threading.get_ident()] = task
+        blocked[thread] = task
+        if timeout is None:
+            blocked_for_ever[thread] = task
         host_threads.note_blocked(+1)
         while True:
             notifications = _native.notifications()
             graph.progress()
             if graph.info(task).is_resolved:
                 return
+            if thread in refusals:
+                raise refusals.pop(thread)
             if gives_up := callers.must_give_up(task):
                 raise callers.given_up(task)
             if host_threads.is_starved and host_threads.is_current():
@@ -85,7 +94,8 @@ def block_on(task: Task[Any], timeout: float | None = None) -> None:
         raise
     finally:
         host_threads.note_blocked(-1)
-        blocked.pop(threading.get_ident(), None)
+        blocked.pop(thread, None)
+        blocked_for_ever.pop(thread, None)
         graph.remove_waiter(task, wake, cancelled=gives_up)
 
 
@@ -119,6 +129,11 @@ def refuse_to_await(task: Task[Any], caller: Task[Any]) -> None:
                 f"{graph.describe(caller)}, which is the caller; submit from it without awaiting, "
                 "or make it detached"
             )
+
+
+def needed_among(task: Task[Any], hosts: Collection[Task[Any]]) -> set[Task[Any]]:
+    """Those of `hosts` that must end before `task` can. The lock must be held."""
+    return {each for each in _ancestors_while_suspect(task, hosts, bool) if each in hosts}
 
 
 def _ancestors_while_suspect(
