@@ -22,7 +22,7 @@ $(1)/bin/python -m pip install --quiet $(addprefix --group ,$(2))
 endef
 
 .PHONY: demo test test-simulated test-openmpi test-mpi4py test-newest test-torch test-hosts test-install
-.PHONY: bench lint docs sanitize sanitize-python soak setup clean
+.PHONY: bench check-gpu lint docs sanitize sanitize-python soak setup clean
 
 demo: $(CORE)
 	$(WRAPPER) $(BIN)/mpiexec -n 2 $(BIN)/python examples/cg.py
@@ -86,6 +86,10 @@ test-install:
 
 bench: setup
 	$(WRAPPER) $(BIN)/python -m benchmarks $(ARGS)
+
+# All that is worth knowing from ten minutes on a GPU, in build/gpu-report.md.
+check-gpu: setup
+	$(WRAPPER) $(BIN)/python -m tests.gpu_check $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -79,4 +79,5 @@ class Launches(Bench):
 
 
 def rows(settings):
-    return rows_of(settings, Launches, Launches.awaiting, Launches.launching)
+    # A peer of `awaiting` rests on numba-cuda's internals, so it goes last in case they change.
+    return rows_of(settings, Launches, Launches.launching, Launches.awaiting)

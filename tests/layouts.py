@@ -67,7 +67,8 @@ def on_layouts(body=None, *, only=LAYOUTS, backends=None, env=None):
     layouts = [pytest.param(each, marks=() if each[0] == "1" else pytest.mark.mpi) for each in only]
     kinds = [kind for kind in _backends() if backends is None or kind in backends]
     if not kinds:
-        test.__test__ = False
+        reason = "needs a GPU or the simulated driver; run `make test-simulated`"
+        kinds = [pytest.param("cuda", marks=pytest.mark.skip(reason=reason))]
     return pytest.mark.parametrize("layout", layouts)(
         pytest.mark.parametrize("device", kinds)(test)
     )

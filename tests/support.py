@@ -14,6 +14,7 @@ import numpy as np
 import asyncaccel as aa
 
 ROOT = Path(__file__).parent.parent
+IS_SIMULATED = "CUDASIM" in os.environ
 
 
 @aa.kernel
@@ -76,11 +77,21 @@ def simulator():
     """The module that looks inside the simulated driver. Skips the test without that."""
     import pytest  # not at the top, since every test program imports this file
 
-    if "CUDASIM" not in os.environ:
+    if not IS_SIMULATED:
         pytest.skip("looks inside the simulated driver; run `make test-simulated`")
     import cudasim
 
     return cudasim
+
+
+@contextmanager
+def never_blocking():
+    """This thread must not wait in the driver. Only the simulated one can tell, but a wait for a
+    `busy` block of this thread's hangs on a GPU too."""
+    blocked_seconds = simulator().blocked_seconds if IS_SIMULATED else float
+    before = blocked_seconds()
+    yield
+    assert blocked_seconds() == before
 
 
 def eventually(condition):

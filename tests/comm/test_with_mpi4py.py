@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from layouts import PLAIN, mpiexec, on_layouts
+from support import never_blocking
 
 import asyncaccel as aa
 from asyncaccel._comm import library
@@ -242,20 +244,16 @@ async def test_freeing_a_wrapped_communicator_frees_what_its_collectives_needed(
         raw.Free()
 
 
-if "CUDASIM" in os.environ:  # only the simulated driver counts this
-
-    @on_layouts(only=["1x4", "2x1"], backends=["cuda"])
-    async def test_staging_never_blocks_the_loop_in_cuda(comm, queue):
-        import cudasim
-
-        x, peer = queue.zeros((100_000, 2)), comm.rank ^ 1
-        for _ in ("warming up", "measuring"):
-            before = cudasim.blocked_seconds()
+@on_layouts(only=["1x4", "2x1"], backends=["cuda"])
+async def test_staging_never_blocks_the_loop_in_cuda(comm, queue):
+    x, peer = queue.full((100_000, 2), 1.0), comm.rank ^ 1
+    for checking in (nullcontext, never_blocking):  # the first round loads kernels
+        with checking():
             comm.sendrecv(x[:, 0], peer, x[:, 1], peer, queue=queue)
             comm.allreduce(x, out=x, queue=queue)
-            await comm.allgather(x, queue=queue)
+            gathered = await comm.allgather(x, queue=queue)
             await comm.barrier()
-        assert cudasim.blocked_seconds() == before
+    assert (await queue.to_host(gathered) == comm.size**2).all()
 
 
 @pytest.mark.mpi

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 import pytest
-from support import busy, eventually
+from support import IS_SIMULATED, busy, eventually, simulator
 
 import asyncaccel as aa
 
@@ -181,9 +181,7 @@ def twice(i, x):
 
 
 @pytest.mark.parametrize(("count", "most_allocations"), [(1, 0), (4, 2)], ids=["alike", "mixed"])
-async def test_a_burst_of_reductions_allocates_next_to_nothing(
-    gpu, cudasim, count, most_allocations
-):
+async def test_a_burst_of_reductions_allocates_next_to_nothing(gpu, count, most_allocations):
     x = gpu.full(5000, 2.0)
     kinds = [
         (lambda: gpu.launch_reduce(element, 5000, x), 10000),
@@ -195,11 +193,12 @@ async def test_a_burst_of_reductions_allocates_next_to_nothing(
     gpu.device.trim()
     await kinds[0][0]()
     with busy(gpu):
-        before = cudasim.counts()
+        before = IS_SIMULATED and simulator().counts()
         tasks = [submit() for _ in range(300 // count) for submit, _ in kinds]
     assert await aa.all_of(tasks) == [result for _, result in kinds] * (300 // count)
-    made = cudasim.counts() - before
-    assert made["cuMemAlloc"] + made["cuMemHostAlloc"] <= most_allocations
+    if IS_SIMULATED:
+        made = simulator().counts() - before
+        assert made["cuMemAlloc"] + made["cuMemHostAlloc"] <= most_allocations
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])

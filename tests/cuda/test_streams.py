@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import cupy
 import numpy as np
 import pytest
-from support import add, busy, eventually, run_script, shift_in, turns, warm_up
+from support import add, busy, eventually, never_blocking, run_script, shift_in, turns, warm_up
 
 import asyncaccel as aa
 from asyncaccel._array import array_ref
@@ -161,30 +161,29 @@ async def test_a_global_capture_survives_pending_work(gpu):
     assert x.tolist() == [6]
 
 
-async def test_the_loops_thread_never_blocks_in_the_driver(gpu, cudasim):
+async def test_the_loops_thread_never_blocks_in_the_driver(gpu):
     gc.collect()
     x, big, pageable = gpu.zeros(1), gpu.zeros(100_000), np.zeros(100_000)
     unpooled = cupy.ndarray(1, float, cupy.cuda.MemoryPointer(cupy.cuda.Memory(8), 0))
     new = cupy.RawKernel('extern "C" __global__ void new_kernel() {}', "new_kernel")
     await gpu.marker()
-    before = cudasim.blocked_seconds()
-    async with aa.Queue(gpu.device) as other:
-        freeing = gpu.launch(add, 1, unpooled, 1.0)
-        del unpooled
-        gpu.launch(slow_set, 1, x, 0.0, block=1)
-        await freeing
-        with busy(gpu):
-            for _ in range(1200):
-                gpu.launch(add, 1, x, 1.0)
-            gpu.call(lambda: [x.fill(0) for _ in range(1100)])
-            gpu.memcpy(big, pageable)
-            gpu.memcpy(pageable, big)
-            gpu.memcpy(pageable[:10], pageable[10:20])
-            other.to_host(other.to_device(pageable))
-            other.launch(new, 1)
-            await turns()
-        await gpu.drain()
-    assert cudasim.blocked_seconds() == before
+    with never_blocking():
+        async with aa.Queue(gpu.device) as other:
+            freeing = gpu.launch(add, 1, unpooled, 1.0)
+            del unpooled
+            gpu.launch(slow_set, 1, x, 0.0, block=1)
+            await freeing
+            with busy(gpu):
+                for _ in range(1200):
+                    gpu.launch(add, 1, x, 1.0)
+                gpu.call(lambda: [x.fill(0) for _ in range(1100)])
+                gpu.memcpy(big, pageable)
+                gpu.memcpy(pageable, big)
+                gpu.memcpy(pageable[:10], pageable[10:20])
+                other.to_host(other.to_device(pageable))
+                other.launch(new, 1)
+                await turns()
+            await gpu.drain()
 
 
 async def test_a_launch_is_one_kernel_and_one_pooled_event(gpu, cudasim):

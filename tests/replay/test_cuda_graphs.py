@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from support import add, busy, eventually, run_script, simulator
+from support import IS_SIMULATED, add, busy, eventually, never_blocking, run_script, simulator
 
 import asyncaccel as aa
 
@@ -15,7 +15,8 @@ pytestmark = [
 
 
 def calls_during(action):
-    before = simulator().counts()
+    """Only the simulated driver can answer the function that this gives."""
+    before = simulator().counts() if IS_SIMULATED else None
     action()
     return lambda name: simulator().counts().get(name, 0) - before.get(name, 0)
 
@@ -33,22 +34,23 @@ def test_each_stretch_and_pass_is_one_graph_launch(either, stretches, times):
             either.memcpy(y[1::2], x[1::2])
     either.replay(graph, times=0).wait()
     made = calls_during(lambda: either.replay(graph, times).wait())
-    assert made("cuGraphLaunch") == stretches * times
-    assert made("cuLaunchKernel") == made("cuGraphInstantiateWithFlags") == 0
+    if IS_SIMULATED:
+        assert made("cuGraphLaunch") == stretches * times
+        assert made("cuLaunchKernel") == made("cuGraphInstantiateWithFlags") == 0
     assert either.to_host(y).wait().tolist() == [2.5, stretches * times] * 4
 
 
 async def test_neither_building_a_graph_nor_a_long_replay_blocks_the_loop(queue):
     x = queue.zeros(1)
-    with busy(queue):
-        blocked = simulator().blocked_seconds()
+    with busy(queue), never_blocking():
         with queue.record() as graph:
             queue.launch(add, 1, x, 1.0)
         made = calls_during(lambda: [queue.replay(graph, times) for times in [30] * 40 + [300]])
-        await asyncio.to_thread(eventually, lambda: made("cuGraphLaunch") > 700)
-        assert made("cuGraphLaunch") < 1000
-    await queue.drain()
-    assert simulator().blocked_seconds() == blocked
+        if IS_SIMULATED:
+            await asyncio.to_thread(eventually, lambda: made("cuGraphLaunch") > 700)
+            assert made("cuGraphLaunch") < 1000
+    with never_blocking():
+        await queue.drain()
     assert await queue.to_host(x) == 1500
 
 

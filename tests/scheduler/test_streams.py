@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import add, busy, simulator, warm_up
+from support import IS_SIMULATED, add, busy, simulator, warm_up
 
 import asyncaccel as aa
 from asyncaccel._task import graph
@@ -26,12 +26,13 @@ def stream_waits(needs_cuda):
 
 @pytest.mark.parametrize("chains", [3, 20])
 @pytest.mark.parametrize("infer", [True, False])
-def test_each_chain_keeps_to_one_stream_and_waits_for_no_other(device, chains, infer, stream_waits):
+def test_each_chain_keeps_to_one_stream_and_waits_for_no_other(device, chains, infer, request):
+    stream_waits = request.getfixturevalue("stream_waits") if IS_SIMULATED else None
     with aa.Scheduler(device, infer=infer) as scheduler:
         warm_up(scheduler)
         arrays = [scheduler.zeros(1) for _ in range(chains)]
         scheduler.drain().wait()
-        before = stream_waits()
+        before = stream_waits and stream_waits()
         links = [[None] for _ in arrays]
         with held(scheduler):
             for x, chain in [*zip(arrays, links, strict=True)] * 5:
@@ -40,7 +41,8 @@ def test_each_chain_keeps_to_one_stream_and_waits_for_no_other(device, chains, i
     streams = [{graph.info(task).executor.pointer for task in chain[1:]} for chain in links]
     assert all(len(used) == 1 for used in streams)
     assert len(set().union(*streams)) == min(chains, 8)
-    assert stream_waits() == before
+    if stream_waits:
+        assert stream_waits() == before
 
 
 def test_a_stream_waits_once_for_work_that_many_of_its_tasks_follow(device, stream_waits):
