@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from functools import partial
 
 import numpy as np
 
@@ -58,6 +59,7 @@ class Bench:
         side = math.isqrt(n)
         x, y, out = queue.full(n, 1.0), queue.zeros(n), queue.zeros(1)
         u, v, inner = x.reshape(side, side), y.reshape(side, side), (range(1, side - 1),) * 2
+        sums = queue.zeros(side)
         c_axpy, c_stencil = self.raw("axpy"), self.raw("stencil")
         for name, peer, ours, theirs, output, expected in [
             (
@@ -83,6 +85,25 @@ class Bench:
                 lambda: x.sum(keepdims=True, out=out),
                 out,
                 n,
+            ),
+            (
+                "scan",
+                "cupy.cumsum",
+                lambda: queue.launch_scan(element, n, x, out=y),
+                lambda: x.cumsum(out=y),
+                y,
+                n * (n + 1) // 2,
+            ),
+            *(
+                (
+                    f"sum along axis {axis}",
+                    "cupy.sum",
+                    partial(queue.launch_reduce, element, u.shape, u, axis=axis, out=sums),
+                    partial(u.sum, axis, out=sums),
+                    sums,
+                    n,
+                )
+                for axis in (0, 1)
             ),
         ]:
             for submit in (ours, lambda theirs=theirs: queue.call(theirs)):
