@@ -118,7 +118,10 @@ def test_a_stack_that_was_set_in_time_does_not_grow(module, x):
     [lambda: compiled("sm_90"), lambda: link_cubin(compiled("compute_90"), (9, 0))],
     ids=["NVRTC", "nvJitLink"],
 )
-def test_a_cubin_that_was_made_here_runs(make, x):
+def test_a_cubin_that_was_made_here_runs(make, x, monkeypatch, tmp_path):
+    monkeypatch.setenv(
+        "ASYNCACCEL_CACHE_DIR", str(tmp_path)
+    )  # or it may have been linked elsewhere
     cubin = make()
     assert cubin.startswith(b"\x7fELF")
     status, handle = load(cubin)

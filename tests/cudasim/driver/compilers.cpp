@@ -35,17 +35,18 @@ int watch_add_data(void *linker, int type, const void *data, size_t size, const 
     auto text = static_cast<const char *>(data);
     std::string ptx = type == CUBIN ? ptx_behind(data) : std::string(text, strnlen(text, size));
     if (!ptx.empty() && ptx.back() != PTX_SEPARATOR) ptx += PTX_SEPARATOR;
-    return Lock{turn}, linked_ptx[linker] += ptx, status;
+    Lock lock(turn);
+    return linked_ptx[linker] += ptx, status;
 }
 
 int watch_get_linked_cubin(void *linker, void *out) {
     int status = get_linked_cubin(linker, out);
-    if (!status) remember_ptx(out, (Lock{turn}, std::string(linked_ptx[linker])));
+    if (Lock lock(turn); !status) remember_ptx(out, linked_ptx[linker]);
     return status;
 }
 
 int watch_destroy(void **linker) {
-    if (linker) Lock{turn}, linked_ptx.erase(*linker);
+    if (Lock lock(turn); linker) linked_ptx.erase(*linker);
     return destroy(linker);
 }
 
