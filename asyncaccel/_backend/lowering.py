@@ -161,6 +161,8 @@ def checked_options(config: LaunchConfig) -> tuple[int | None, int | None]:
         )
     block = None if config.block is None else _checked_block(config.block)
     grain = None if config.grain is None else min(_positive(config.grain, "grain"), LIMIT)
+    if config.along is not None and config.along.is_scan and len(config.outs) != 1:
+        raise TypeError(f"out= of a scan is one array, not a tuple of {len(config.outs)}")
     for out in config.outs:
         if config.along is None:
             check_reduction_out(out, config.ops)

@@ -7,6 +7,7 @@ that keep changing, are left out: a `Slot` stands for each, and every launch pas
 
 from __future__ import annotations
 
+import builtins
 import dis
 import enum
 import functools
@@ -58,6 +59,8 @@ class FrozenFunction:
         """
         namespace = {name: thawed(value, translate) for name, value in self.globals.items()}
         namespace.setdefault("__name__", __name__)
+        # C code that imports a module, as `breakpoint()` does, looks in its caller's globals.
+        namespace.setdefault("__builtins__", builtins)
         cells = tuple(
             CellType(thawed(self.closure[name], translate)) if name in self.closure else CellType()
             for name in self.code.co_freevars

@@ -70,7 +70,7 @@ class _Interpreter:
             return layout, [np.empty(0)] * len(layout.ops)
         is_tuple = isinstance(returned[0], tuple)
         rows = returned if is_tuple else [(value,) for value in returned]
-        columns = [np.array(column) for column in zip(*rows, strict=True)]
+        columns = list(map(_as_array, zip(*rows, strict=True)))
         if any(column.dtype.kind not in "biufc" or column.ndim != 1 for column in columns):
             raise TypeError(
                 f"{spec.needs} on every path, but {spec.name!r} returns {returned[0]!r}"
@@ -115,7 +115,8 @@ def interpret_along(
     if spec.along.is_scan:
         (op,), (terms,), dtype = layout.ops, columns, layout.record[0]
         combine, identity = interpreter.combine(op), op.identity_for(dtype)
-        steps = np.array([*itertools.accumulate(terms.astype(dtype), combine, initial=identity)])
+        terms = terms.astype(outs[0].dtype).astype(dtype)
+        steps = np.array([*itertools.accumulate(terms, combine, initial=identity)])
         outs[0][...] = steps[1:] if spec.along.is_inclusive else steps[:-1]
         return
     axis, shape = spec.along.axis, outs[0].shape
@@ -125,6 +126,12 @@ def interpret_along(
         values = layout.values(interpreter.totals(layout, (row[offsets] for row in rows)))
         for out, value in zip(outs, values if layout.is_tuple else (values,), strict=True):
             out[offsets] = np.asarray(value).astype(out.dtype)
+
+
+def _as_array(values: tuple[Any, ...]) -> NDArray[Any]:
+    """NumPy makes floats of ints on both sides of 2**63, such as those of `aa.random.bits`."""
+    is_unsigned = all(type(value) is int for value in values) and 2**63 <= max(values) < 2**64
+    return np.array(values, np.uint64 if is_unsigned and min(values) >= 0 else None)
 
 
 def _layout_of_nothing(spec: KernelSpec) -> ReductionLayout:

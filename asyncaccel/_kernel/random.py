@@ -35,7 +35,8 @@ def bits(seed: SupportsIndex, index: SupportsIndex, draw: SupportsIndex = 0) -> 
     """64 random bits: a uint64 in a kernel, and an int in Python.
 
     Use `index` for the particle or the cell, and `draw` for its several numbers or the time step.
-    Each argument is an integer of 64 bits, signed or not.
+    Each argument is an integer of 64 bits, signed or not. For an integer below n, write
+    `int(uniform(...) * n)`: beside a signed variable, a kernel takes a uint64 as signed.
     """
     return int(_bits(*_checked(seed, index, draw)))
 

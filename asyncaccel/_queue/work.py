@@ -155,9 +155,9 @@ class WorkMethods(BaseQueue):
     ) -> Task[Any]:
         """Set `out[i]` to the combination of what `kernel` returns for 0 to `i`, and give `out`.
 
-        If not `inclusive`, that is for 0 to `i - 1`, so `out[0]` is the identity of `op`. The scan
-        computes in the dtype of `out`, whose shape is `(n,)`. The kernel runs once for each index,
-        and may read `out` only at its own.
+        If not `inclusive`, that is for 0 to `i - 1`, so `out[0]` is the identity of `op`. Each
+        value is converted to the dtype of `out`, whose shape is `(n,)`. The kernel runs once for
+        each index, and may read `out` only at its own.
         """
         along = _scan(n, op, out, inclusive)
         call = (self._executor, kernel, n, args, None, None, 0, op, out, False, along)
@@ -200,6 +200,8 @@ class WorkMethods(BaseQueue):
         if isinstance(kernel, Kernel):
             if op is None and (out is not None or returns_a_value(kernel)):
                 op = SUM
+            if extent is None and (axis, inclusive) != (None, None):
+                raise TypeError("with axis= or inclusive=, compile needs the launch's extent= too")
             along = None if axis is None else _along_axis(axis, extent, out, None)
             if inclusive is not None:
                 along = _scan(extent, op, out, inclusive)
@@ -312,8 +314,8 @@ def _scan(n: object, op: object, out: object, inclusive: object) -> Along:
         raise TypeError(f"a scan takes one operator, such as aa.SUM, not {op!r}")
     if op is EXACT_SUM:
         raise ValueError("a scan cannot use EXACT_SUM; SUM gives the same bits on every run")
-    if out is None or isinstance(out, tuple):
-        raise TypeError(f"a scan needs out=, one array of shape ({n},), not {type(out).__name__}")
+    if out is None:
+        raise TypeError(f"a scan needs out=, an array of shape ({n},)")
     return Along(0, True, bool(inclusive))
 
 

@@ -97,3 +97,24 @@ async def test_scans_and_reductions_along_an_axis_are_interpreted_too(interpreti
         part, out = x[: shape[0], : shape[1]], np.empty((shape[0], 4), int)
         await interpreting.launch_reduce(element, shape, x, axis=1, out=out)
         np.testing.assert_array_equal(out, part.sum(1))
+
+
+def test_the_real_debugger_starts_in_a_kernel():
+    program = """
+        import io
+        os.environ["ASYNCACCEL_INTERPRET"], sys.stdin = "1", io.StringIO("p x.sum() + 40\\nc\\n")
+
+        @aa.kernel
+        def stops(i, x):
+            breakpoint()
+            return x.sum()
+
+        with aa.Queue() as queue:
+            print(queue.launch_reduce(stops, 1, np.ones(2, int)).wait())
+    """
+    assert run_script(program).endswith("np.int64(42)\n(Pdb) 2\n")
+
+
+async def test_random_bits_stay_integers(interpreting):
+    largest = interpreting.launch_reduce(aa.kernel(lambda i: aa.random.bits(1, i)), 99, op=aa.MAX)
+    assert (await largest).item() == max(aa.random.bits(1, i) for i in range(99))

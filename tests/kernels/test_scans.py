@@ -54,11 +54,22 @@ async def test_a_scan_too_long_for_one_tile_in_each_block_of_a_gpu(queue):
     np.testing.assert_array_equal(await scanned(queue, host), np.cumsum(host))
 
 
-async def test_on_the_cpu_rounding_never_makes_a_sum_of_weights_fall():
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+async def test_rounding_never_makes_a_sum_of_weights_fall(queue, dtype):
     rng = np.random.default_rng(5)
-    weights = (rng.random(100_001) * (rng.random(100_001) < 0.3)).astype(np.float32)
-    async with aa.Queue("cpu") as queue:
-        assert (np.diff(await scanned(queue, weights)) >= 0).all()
+    weights = (rng.random(30_001) * (rng.random(30_001) < 0.3)).astype(dtype)
+    inclusive = await scanned(queue, weights)
+    assert (np.diff(inclusive) >= 0).all()
+    np.testing.assert_array_equal(
+        (await scanned(queue, weights, inclusive=False))[1:], inclusive[:-1]
+    )
+
+
+async def test_a_sum_of_short_floats_is_rounded_only_when_it_is_stored(queue):
+    host = np.array([-60000, *[1] * 5000, 60000, 60000], np.float16)
+    np.testing.assert_array_equal(
+        await scanned(queue, host), np.cumsum(host, dtype=float).astype("e")
+    )
 
 
 async def test_a_scan_computes_in_the_dtype_of_out(queue):

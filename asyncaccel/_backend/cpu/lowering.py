@@ -89,7 +89,7 @@ def _build_along(lowering: KernelLowering[_Loaded]) -> Template:
     wanted = prod(sizes) // lowering.grain if lowering.grain else isqrt(prod(sizes)) // 2
     blocks = max(1, min(wanted, _MOST_BLOCKS))
     if along.is_scan:
-        split, bounds = Split(blocks), [0, blocks, 2 * blocks][: 2 + (blocks > 1)]
+        split, bounds = Split(blocks), [0, blocks, 2 * blocks]
     else:
         split = _split_reduction(along, sizes, blocks, tile_capacity(record_size))
         bounds = [0, split.blocks]

@@ -160,15 +160,16 @@ class AxisReduction:
 
 
 class Scan:
-    """The first phase scans each block by itself. The second adds what came before the block.
+    """The first phase runs the kernel and totals each block. The second scans each block.
 
-    `out` holds the values in between, so that the kernel runs only once for each index.
+    A result is the total of earlier blocks plus the running total within its own, and the second
+    phase rounds both just as the first did. Otherwise a sum of weights could fall at a boundary.
     """
 
     def __init__(self, emitter: Emitter, body: Body, loop: Loop) -> None:
         self._emitter, self._body, self._loop = emitter, body, loop
         (self._total,) = body.totals
-        self._running = self._total.cells(emitter)
+        self._running = self._total.new_cell(emitter)
         self._first: Any = None
 
     def emit_chunk(self, proof: Proof, position: Any, _: Any, partial: Any) -> None:
@@ -179,30 +180,33 @@ class Scan:
         share = emitter.divide_up(size, blocks)
         self._first = first = emitter.least(size, builder.mul(block, share))
         stop = emitter.least(size, emitter.add(first, share))
-        self._total.clear(emitter, self._running)
-        with builder.if_else(is_first_phase) as (scanning, carrying):
-            with scanning:
+        with builder.if_else(is_first_phase) as (totalling, scanning):
+            with totalling:
                 rows, count = Rows(emitter, self._body, loop, proof), builder.sub(stop, first)
                 rows.run([self], count, lambda k: loop.box.at([emitter.add(first, k)]), True)
-                loop.export_rounded(self._running, partial)
-            with carrying, builder.if_then(builder.not_(emitter.equal(block, 0))):
+                self._total.export(emitter, self._running, partial)
+            with scanning:
                 # Each position has a partial result, and they follow one another.
-                partials = emitter.at(partial, builder.neg(position), PARTIAL_ALIGNMENT)
-                with emitter.loop(word(0), block, hint=Hint.COLD) as earlier:
-                    other = emitter.at(partials, earlier, PARTIAL_ALIGNMENT)
-                    self._total.merge(emitter, self._running, other)
-                with emitter.loop(first, stop) as offset:
-                    loop.carry_into(self._running, offset)
+                self._scan(
+                    emitter.at(partial, builder.neg(position), PARTIAL_ALIGNMENT), block, stop
+                )
 
     def absorb(self, offset: Any, lane: Any, term: Any) -> None:
-        emitter, along = self._emitter, self._body.spec.along
+        offset = self._emitter.add(self._first, offset)
+        self._loop.stash(term, offset)
+        self._total.merge(self._emitter, self._running, self._loop.stashed(offset))
+
+    def _scan(self, partials: Any, block: Any, stop: Any) -> None:
+        emitter, total, along = self._emitter, self._total, self._body.spec.along
         assert along is not None
-        offsets = [emitter.add(self._first, offset)]
-        if not along.is_inclusive:
-            self._loop.deliver_at(0, self._running, offsets)
-        self._total.absorb(emitter, self._running, term)
-        if along.is_inclusive:
-            self._loop.deliver_at(0, self._running, offsets)
+        carry = total.new_cell(emitter)
+        with emitter.loop(word(0), block, hint=Hint.COLD) as earlier:
+            total.merge(emitter, carry, emitter.at(partials, earlier, PARTIAL_ALIGNMENT))
+        with emitter.loop(self._first, stop) as offset:
+            before = total.combined(emitter, self._running)
+            total.merge(emitter, self._running, self._loop.stashed(offset))
+            within = self._running if along.is_inclusive else before
+            self._loop.deliver_at(0, total.combined(emitter, carry, within), [offset])
 
     def emit_merge(self, chunks: Any, stride: Any, partials: Any) -> None:
         """Nothing is left to do, but only a routine that merges gets partial results."""

@@ -6,8 +6,10 @@ which values are combined is fixed by the extent, so the bits are the same on ev
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, reduce
+from math import isqrt
 from typing import Any
 
 from numba import types
@@ -150,112 +152,127 @@ class AxisReduction(_TwoStages):
 
 
 class Scan(_TwoStages):
-    """First each block scans its own share of `out`. Then it adds what came before that share.
+    """The first stage runs the kernel and totals each block's share. The second scans the share.
 
     A block goes through its share a tile at a time. A tile enters and leaves shared memory with
-    the threads side by side, and is scanned there with each thread on a run of its own.
+    the threads side by side, and in between each thread has a run of it, and each group of threads
+    their runs. A result adds up what came before it at each of these levels, from the innermost
+    outwards, and each level adds from left to right. With the usual tree of partial sums,
+    neighbouring results would be rounded in different ways, and a sum of weights could fall.
     """
 
     _TILE = SCAN_BLOCK * SCAN_GRAIN
+    #: So many groups of so many threads. A spare cell after each spreads them over the banks.
+    _GROUP = isqrt(SCAN_BLOCK)
 
     def __init__(self, emitter: Emitter, body: Body, loop: Loop, header: Header) -> None:
         super().__init__(emitter, body, loop, header)
         (self._total,) = body.totals
-        self._tile = self._shared((self._TILE + 2 * SCAN_BLOCK) * self._total.size)
-        #: The total of all tiles so far. Each thread has a copy.
-        self._carry = self._total.new_cell(emitter)
+        self._tile = self._shared((self._TILE + SCAN_BLOCK + self._GROUP + 1) * self._total.size)
+        self._before_block = self._cell(self._tile, word(self._TILE))
+        self._groups = self._cell(self._before_block, word(1))
+        (size,), builder = loop.box.sizes, emitter.builder
+        tiles = emitter.divide_up(size, builder.mul(self._blocks, word(self._TILE)))
+        share = builder.mul(tiles, word(self._TILE))
+        self._first = builder.mul(self._block, share)
+        self._stop = emitter.least(size, emitter.add(self._first, share))
 
     def _cell(self, cells: Any, place: Any) -> Any:
         return self._emitter.at(cells, place, self._total.size)
 
-    def emit(self, proof: Proof | None) -> None:
-        emitter, builder, loop = self._emitter, self._emitter.builder, self._loop
-        (size,), partials = loop.box.sizes, emitter.address(self._header.partials)
-        tiles = emitter.divide_up(size, builder.mul(self._blocks, word(self._TILE)))
-        share = builder.mul(tiles, word(self._TILE))
-        first = builder.mul(self._block, share)
-        stop = emitter.least(size, emitter.add(first, share))
-        with builder.if_else(self._is_second(proof)) as (carrying, scanning):
-            with carrying, builder.if_then(builder.not_(emitter.equal(self._block, 0))):
-                self._scan_tile(word(0), self._block, partial(self._take_partial, partials))
-                with emitter.loop(emitter.add(first, self._thread), stop, word(SCAN_BLOCK)) as at:
-                    loop.carry_into(self._carry, at)
-            with scanning:
-                self._scan_share(first, stop, proof or NO_PROOF)
-                has_others = builder.icmp_signed(">", self._blocks, word(1))
-                with builder.if_then(builder.and_(has_others, emitter.equal(self._thread, 0))):
-                    loop.export_rounded(self._carry, self._record(partials, self._block))
+    def _in_group(self, group: Any, member: Any) -> Any:
+        """The spare cell, after the last member's, gets the group's total."""
+        first = self._emitter.builder.mul(group, word(self._GROUP + 1))
+        return self._cell(self._groups, self._emitter.add(first, member))
 
-    def _record(self, partials: Any, block: Any) -> Any:
+    def _partial(self, block: Any) -> Any:
+        partials = self._emitter.address(self._header.partials)
         return self._emitter.at(partials, block, self._body.record_size)
 
-    def _take_partial(self, partials: Any, cell: Any, block: Any) -> None:
-        self._total.export(self._emitter, self._record(partials, block), cell)
+    def emit(self, proof: Proof | None) -> None:
+        builder, is_second = self._emitter.builder, self._is_second(proof)
+        is_alone = self._emitter.equal(self._blocks, 1)
+        with builder.if_then(builder.not_(is_second)):
+            self._total_share(proof or NO_PROOF, is_alone)
+        with builder.if_then(builder.or_(is_second, is_alone)):
+            self._scan_share()
 
-    def _scan_share(self, first: Any, stop: Any, proof: Proof) -> None:
-        emitter, loop, tile = self._emitter, self._loop, word(self._TILE)
+    def _total_share(self, proof: Proof, is_alone: Any) -> None:
+        emitter, builder, loop = self._emitter, self._emitter.builder, self._loop
 
-        def take_term(cell: Any, offset: Any) -> None:
-            self._total.absorb(emitter, cell, *loop.run(loop.box.at([offset]), proof))
+        def term_at(offset: Any) -> Any:
+            (term,) = loop.run(loop.box.at([offset]), proof)
+            loop.stash(term, offset)
+            return loop.stashed(offset)
 
-        with emitter.loop(first, stop, tile, hint=Hint.COLD) as base:
-            count = emitter.least(tile, emitter.builder.sub(stop, base))
-            self._scan_tile(base, count, take_term)
+        so_far = self._total.new_cell(emitter)
+        with emitter.loop(self._first, self._stop, word(self._TILE), hint=Hint.COLD) as base:
+            self._total.merge(emitter, so_far, self._add_up_tile(base, term_at)[0])
+        with builder.if_then(builder.and_(builder.not_(is_alone), emitter.equal(self._thread, 0))):
+            self._total.export(emitter, so_far, self._partial(self._block))
+
+    def _scan_share(self) -> None:
+        emitter, total, along = self._emitter, self._total, self._body.spec.along
+        assert along is not None
+        with emitter.builder.if_then(emitter.equal(self._thread, 0)):
+            carry = total.new_cell(emitter)
+            with emitter.loop(word(0), self._block) as earlier:
+                total.merge(emitter, carry, self._partial(earlier))
+            total.export(emitter, carry, self._before_block)
+        so_far = total.new_cell(emitter)
+        with emitter.loop(self._first, self._stop, word(self._TILE), hint=Hint.COLD) as base:
+            tile_total, *before_run = self._add_up_tile(base, self._loop.stashed)
+            levels = [total.combined(emitter, self._before_block), so_far, *before_run]
+            running = total.new_cell(emitter)
+            with self._own_run() as cell:
+                before = total.combined(emitter, running)
+                total.merge(emitter, running, cell)
+                within = running if along.is_inclusive else before
+                total.export(emitter, total.combined(emitter, *levels, within), cell)
+            total.merge(emitter, so_far, tile_total)
+            self._synchronise()
+            count = emitter.least(word(self._TILE), emitter.builder.sub(self._stop, base))
             with emitter.loop(self._thread, count, word(SCAN_BLOCK), hint=Hint.COLD) as place:
-                loop.deliver_at(0, self._cell(self._tile, place), [emitter.add(base, place)])
+                self._loop.deliver_at(0, self._cell(self._tile, place), [emitter.add(base, place)])
 
-    def _scan_tile(self, base: Any, count: Any, take: Callable[[Any, Any], None]) -> None:
-        """Leaves the scan of `count` values in the tile, and adds their total to the carry."""
+    @contextmanager
+    def _own_run(self) -> Iterator[Any]:
+        run = self._cell(self._tile, self._emitter.builder.mul(self._thread, word(SCAN_GRAIN)))
+        with self._emitter.loop(word(0), word(SCAN_GRAIN), hint=Hint.COLD) as place:
+            yield self._cell(run, place)
+
+    def _add_up_tile(self, base: Any, term_at: Callable[[Any], Any]) -> tuple[Any, Any, Any]:
+        """Fills the tile. Gives its total, and what comes before this thread's group and run."""
         emitter, builder, total = self._emitter, self._emitter.builder, self._total
+        size = word(self._GROUP)
         with emitter.loop(
             self._thread, word(self._TILE), word(SCAN_BLOCK), hint=Hint.COLD
         ) as place:
-            cell = total.new_cell(emitter)
-            with builder.if_then(builder.icmp_signed("<", place, count)):
-                take(cell, emitter.add(base, place))
+            cell, offset = total.new_cell(emitter), emitter.add(base, place)
+            with builder.if_then(builder.icmp_signed("<", offset, self._stop)):
+                total.export(emitter, term_at(offset), cell)
             total.export(emitter, cell, self._cell(self._tile, place))
         self._synchronise()
 
-        run = self._cell(self._tile, builder.mul(self._thread, word(SCAN_GRAIN)))
-        own = total.new_cell(emitter)
-        with emitter.loop(word(0), word(SCAN_GRAIN)) as place:
-            total.merge(emitter, own, self._cell(run, place))
-        sums = self._scan_threads(own)
-
-        running, term = total.cells(emitter), total.cells(emitter)
-        total.export(emitter, self._carry, running)
-        with builder.if_then(builder.not_(emitter.equal(self._thread, 0))):
-            total.merge(emitter, running, self._cell(sums, emitter.add(self._thread, word(-1))))
-        total.merge(emitter, self._carry, self._cell(sums, word(SCAN_BLOCK - 1)))
-        assert self._body.spec.along is not None
-        with emitter.loop(word(0), word(SCAN_GRAIN)) as place:
-            cell = self._cell(run, place)
-            total.export(emitter, cell, term)
-            total.export(emitter, running, cell)
-            total.merge(emitter, running, term)
-            if self._body.spec.along.is_inclusive:
-                total.export(emitter, running, cell)
+        group, member = emitter.unravel(self._thread, [size, size])
+        of_run = total.new_cell(emitter)
+        with self._own_run() as cell:
+            total.merge(emitter, of_run, cell)
+        total.export(emitter, of_run, self._in_group(group, member))
         self._synchronise()
 
-    def _scan_threads(self, own: Any) -> Any:
-        """Hillis and Steele's inclusive scan of each thread's `own`. Gives its shared cells.
+        with builder.if_then(builder.icmp_signed("<", self._thread, size)):
+            of_group = total.new_cell(emitter)
+            with emitter.loop(word(0), size, hint=Hint.COLD) as each:
+                cell, before = self._in_group(self._thread, each), total.combined(emitter, of_group)
+                total.merge(emitter, of_group, cell)
+                total.export(emitter, before, cell)
+            total.export(emitter, of_group, self._in_group(self._thread, size))
+        self._synchronise()
 
-        Steps write to two buffers in turn, so each needs only one barrier.
-        """
-        emitter, builder, total = self._emitter, self._emitter.builder, self._total
-        steps, earlier = SCAN_BLOCK.bit_length() - 1, total.cells(emitter)
-
-        def publish(step: Any) -> Any:
-            offset = builder.mul(builder.and_(step, word(1)), word(SCAN_BLOCK))
-            sums = self._cell(self._tile, emitter.add(word(self._TILE), offset))
-            total.export(emitter, own, self._cell(sums, self._thread))
-            self._synchronise()
-            return sums
-
-        with emitter.loop(word(0), word(steps), hint=Hint.COLD) as step:
-            sums, other = publish(step), builder.sub(self._thread, builder.shl(word(1), step))
-            with builder.if_then(builder.icmp_signed(">=", other, word(0))):
-                total.export(emitter, self._cell(sums, other), earlier)
-                total.merge(emitter, earlier, own)
-                total.export(emitter, earlier, own)
-        return publish(word(steps))
+        of_tile, before_group = total.new_cell(emitter), total.new_cell(emitter)
+        with emitter.loop(word(0), size, hint=Hint.COLD) as each:
+            with builder.if_then(builder.icmp_signed("==", each, group)):
+                total.export(emitter, of_tile, before_group)
+            total.merge(emitter, of_tile, self._in_group(each, size))
+        return of_tile, before_group, total.combined(emitter, self._in_group(group, member))

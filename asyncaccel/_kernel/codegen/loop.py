@@ -172,22 +172,19 @@ class Loop:
         address = subscripts.element_address(emitter, out, offsets)
         emitter.store(address, out.type.dtype, result, aligned=out.type.aligned)
 
-    def export_rounded(self, cell: Any, target: Any) -> None:
-        """Copy a scan's total as `out` holds it.
-
-        With more bits than the value before it, the next block's first could be the smaller.
-        """
-        emitter, (total,), dtype = self._emitter, self._body.totals, self._outs[0].type.dtype
-        rounded = Value(dtype, total.result(emitter, cell, dtype))
-        emitter.store(target, total.type, emitter.cast(rounded, total.type))
-
-    def carry_into(self, carry: Any, offset: Any) -> None:
-        """Put the total of a scan's earlier blocks in front of one element of `out`."""
+    def stash(self, term: Any, offset: Any) -> None:
+        """A scan keeps each term in `out` between its passes, so the kernel runs only once."""
         emitter, (total,), (out,) = self._emitter, self._body.totals, self._outs
+        value = emitter.cast(Value(total.term_type, term), out.type.dtype)
         address = subscripts.element_address(emitter, out, [offset])
-        element = emitter.load(address, out.type.dtype, aligned=out.type.aligned)
-        both, own = total.cells(emitter), total.cells(emitter)
-        emitter.store(own, total.type, emitter.cast(Value(out.type.dtype, element), total.type))
-        total.export(emitter, carry, both)
-        total.merge(emitter, both, own)
-        self.deliver_at(0, both, [offset])
+        emitter.store(address, out.type.dtype, value, aligned=out.type.aligned)
+
+    def stashed(self, offset: Any) -> Any:
+        """A new cell with that term."""
+        emitter, (total,), (out,) = self._emitter, self._body.totals, self._outs
+        address, cell = subscripts.element_address(emitter, out, [offset]), total.cells(emitter)
+        value = Value(
+            out.type.dtype, emitter.load(address, out.type.dtype, aligned=out.type.aligned)
+        )
+        emitter.store(cell, total.type, emitter.cast(value, total.type))
+        return cell

@@ -55,6 +55,14 @@ class Total(ABC):
         self.clear(emitter, cell)
         return cell
 
+    def combined(self, emitter: Emitter, first: Any, *others: Any) -> Any:
+        """A new cell with `first + (second + (third ...))`, for whatever the op is."""
+        cell = self.cells(emitter)
+        self.export(emitter, first, cell)
+        if others:
+            self.merge(emitter, cell, self.combined(emitter, *others))
+        return cell
+
     def cell_in(self, emitter: Emitter, record: Any) -> Any:
         return emitter.at(record, word(self.offset))
 
