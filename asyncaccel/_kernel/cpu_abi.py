@@ -21,7 +21,7 @@ class Split(NamedTuple):
 
     #: The positions of a phase.
     blocks: int
-    #: For a reduction: the pieces that the axis is cut into, and the results in a tile.
+    #: The pieces that the axis is cut into; and for a reduction, the results in a tile.
     segments: int = 1
     width: int = 1
 

@@ -35,6 +35,8 @@ _CHUNK_BYTES = 1 << 18
 #: Of work along an axis. Each block leaves partial results, which one thread goes through.
 _MOST_BLOCKS, _ENOUGH_BLOCKS = 256, 32
 _SHORTEST_SEGMENT = 128
+#: A scan goes over each segment twice, and should still find it in the cache the second time.
+_SCAN_SEGMENT_BYTES, _SCAN_BLOCKS_PER_THREAD = 1 << 22, 4
 #: Threads that share a cache line of results would fight over it.
 _NARROWEST_TILE = 16
 
@@ -54,7 +56,8 @@ def lower_launch(config: LaunchConfig) -> Template | Operation:
     lowering = KernelLowering(config, "cpu", _Loaded, place)
     if isinstance(config.extent, Faces):
         lowering.grain = 1  # Its positions are large groups of faces already.
-    return lowering.template(_build if config.along is None else _build_along)
+    along = partial(_build_along, config.executor.threads)
+    return lowering.template(_build if config.along is None else along)
 
 
 def _place(threads: int, extent: Irregular) -> Placed:
@@ -81,7 +84,7 @@ def _build(lowering: KernelLowering[_Loaded]) -> Template:
     )
 
 
-def _build_along(lowering: KernelLowering[_Loaded]) -> Template:
+def _build_along(threads: int, lowering: KernelLowering[_Loaded]) -> Template:
     code, along = lowering.code().code, lowering.along
     assert code.reduction is not None and along is not None
     sizes, record_size = [1 << bits for bits in lowering.size_bits], code.reduction.record.itemsize
@@ -89,7 +92,11 @@ def _build_along(lowering: KernelLowering[_Loaded]) -> Template:
     wanted = prod(sizes) // lowering.grain if lowering.grain else isqrt(prod(sizes)) // 2
     blocks = max(1, min(wanted, _MOST_BLOCKS))
     if along.is_scan:
-        split, bounds = Split(blocks), [0, blocks, 2 * blocks]
+        # A scan long enough for segments has `_MOST_BLOCKS`, which these powers of two divide.
+        most_segments = blocks >> (_SCAN_BLOCKS_PER_THREAD * threads - 1).bit_length()
+        segments = max(1, min(sizes[0] * record_size // _SCAN_SEGMENT_BYTES, most_segments))
+        split = Split(blocks // segments, segments)
+        bounds = [phase * split.blocks for phase in range(2 * segments + 1)]
     else:
         split = _split_reduction(along, sizes, blocks, tile_capacity(record_size))
         bounds = [0, split.blocks]

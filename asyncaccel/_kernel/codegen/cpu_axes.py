@@ -160,7 +160,7 @@ class AxisReduction:
 
 
 class Scan:
-    """The first phase runs the kernel and totals each block. The second scans each block.
+    """A segment's first phase runs the kernel and totals each block. Its second gives the results.
 
     A result is the total of earlier blocks plus the running total within its own, and the second
     phase rounds both just as the first did. Otherwise a sum of weights could fall at a boundary.
@@ -169,18 +169,21 @@ class Scan:
     def __init__(self, emitter: Emitter, body: Body, loop: Loop) -> None:
         self._emitter, self._body, self._loop = emitter, body, loop
         (self._total,) = body.totals
-        self._running = self._total.new_cell(emitter)
+        self._split, self._running = Split(*loop.split), self._total.new_cell(emitter)
         self._first: Any = None
+        #: If `out` can hold running totals unrounded, the first phase leaves those and not terms.
+        #: That hides their chain of additions behind its loads, and the second phase vectorises.
+        self._keeps_totals = self._total.dtype == body.spec.outs[0].dtype
 
     def emit_chunk(self, proof: Proof, position: Any, _: Any, partial: Any) -> None:
         emitter, builder, loop = self._emitter, self._emitter.builder, self._loop
-        blocks, (size,) = Split(*loop.split).blocks, loop.box.sizes
-        is_first_phase = builder.icmp_signed("<", position, blocks)
-        block = builder.select(is_first_phase, position, builder.sub(position, blocks))
-        share = emitter.divide_up(size, blocks)
+        (blocks, segments, _), (size,) = self._split, loop.box.sizes
+        segment, phase, within = emitter.unravel(position, [segments, word(2), blocks])
+        block = emitter.add(builder.mul(segment, blocks), within)
+        share = emitter.divide_up(size, builder.mul(segments, blocks))
         self._first = first = emitter.least(size, builder.mul(block, share))
         stop = emitter.least(size, emitter.add(first, share))
-        with builder.if_else(is_first_phase) as (totalling, scanning):
+        with builder.if_else(emitter.equal(phase, 0)) as (totalling, scanning):
             with totalling:
                 rows, count = Rows(emitter, self._body, loop, proof), builder.sub(stop, first)
                 rows.run([self], count, lambda k: loop.box.at([emitter.add(first, k)]), True)
@@ -194,18 +197,26 @@ class Scan:
     def absorb(self, offset: Any, lane: Any, term: Any) -> None:
         offset = self._emitter.add(self._first, offset)
         self._loop.stash(term, offset)
+        within = self._advance(offset)
+        if self._keeps_totals:
+            self._loop.deliver_at(0, within, [offset])
+
+    def _advance(self, offset: Any) -> Any:
+        """Takes in a stashed term, and gives its result within the block."""
+        assert self._body.spec.along is not None
+        before = self._total.combined(self._emitter, self._running)
         self._total.merge(self._emitter, self._running, self._loop.stashed(offset))
+        return self._running if self._body.spec.along.is_inclusive else before
 
     def _scan(self, partials: Any, block: Any, stop: Any) -> None:
-        emitter, total, along = self._emitter, self._total, self._body.spec.along
-        assert along is not None
+        emitter, total = self._emitter, self._total
         carry = total.new_cell(emitter)
         with emitter.loop(word(0), block, hint=Hint.COLD) as earlier:
-            total.merge(emitter, carry, emitter.at(partials, earlier, PARTIAL_ALIGNMENT))
+            segment, _ = emitter.unravel(earlier, [self._split.segments, self._split.blocks])
+            position = emitter.add(earlier, emitter.builder.mul(segment, self._split.blocks))
+            total.merge(emitter, carry, emitter.at(partials, position, PARTIAL_ALIGNMENT))
         with emitter.loop(self._first, stop) as offset:
-            before = total.combined(emitter, self._running)
-            total.merge(emitter, self._running, self._loop.stashed(offset))
-            within = self._running if along.is_inclusive else before
+            within = self._loop.stashed(offset) if self._keeps_totals else self._advance(offset)
             self._loop.deliver_at(0, total.combined(emitter, carry, within), [offset])
 
     def emit_merge(self, chunks: Any, stride: Any, partials: Any) -> None:

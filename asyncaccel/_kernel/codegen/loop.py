@@ -180,7 +180,7 @@ class Loop:
         emitter.store(address, out.type.dtype, value, aligned=out.type.aligned)
 
     def stashed(self, offset: Any) -> Any:
-        """A new cell with that term."""
+        """A new cell with what is there."""
         emitter, (total,), (out,) = self._emitter, self._body.totals, self._outs
         address, cell = subscripts.element_address(emitter, out, [offset]), total.cells(emitter)
         value = Value(
