@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 import pytest
-from support import IS_SIMULATED, busy, eventually, simulator
+from support import IS_SIMULATED, busy, eventually, simulator, warm_up
 
 import asyncaccel as aa
 
@@ -230,3 +230,123 @@ def test_pinned_arrays_that_grow_leave_no_block_of_every_size(gpu, cudasim, grow
     for size in range(MIB, 8 * MIB, MIB // 8):
         gpu.device.pinned(size, np.uint8)
     eventually(lambda: cudasim.counts()["live_pinned_bytes"] - before <= 16 * MIB)
+
+
+@pytest.mark.parametrize("dropper", ["this thread", "the collector", "a call"])
+async def test_what_a_call_has_read_is_not_reused_when_another_drops_it(gpu, growth, dropper):
+    def read():
+        total = model.weights + 1
+        returned.set()
+        return total
+
+    async with aa.Queue(gpu.device) as loader, aa.Queue(gpu.device) as other:
+        returned, model = threading.Event(), SimpleNamespace(weights=loader.full(MIB, 1, np.uint8))
+        address = model.weights.data.ptr
+        await loader.drain()
+        await gpu.call(read)  # compiles
+        returned.clear()
+        with busy(gpu):
+            task = gpu.call(read)
+            await asyncio.to_thread(returned.wait)
+            if dropper == "the collector":
+                cycle = [model.weights]
+                cycle.append(cycle)
+                del cycle
+            if dropper == "a call":
+                await other.call(setattr, model, "weights", None)
+            model.weights = None
+            gc.collect()
+            for queue in (loader, other):
+                await aa.all_of([queue.memset(queue.empty(MIB, np.uint8), 7) for _ in range(4)])
+        assert (await gpu.to_host(await task) == 2).all()
+        assert address in {each.data.ptr for each in [other.empty(MIB, np.uint8) for _ in range(8)]}
+
+
+@pytest.mark.parametrize("taker", ["a call", "a caller with a stream"])
+async def test_cupys_work_on_the_default_stream_keeps_the_values_of_a_dropped_array(
+    gpu, growth, taker
+):
+    def overwrite():
+        started.set()
+        dropped.wait()
+        for each in [cupy.empty(MIB, np.uint8) for _ in range(4)]:
+            each.data.memset_async(7, MIB)
+        returned.set()
+
+    started, dropped, returned = threading.Event(), threading.Event(), threading.Event()
+    x = gpu.full(MIB, 1, np.uint8)
+    await gpu.drain()
+    with cupy.cuda.Device(gpu.device.index):
+        total, own = x + 1, cupy.cuda.Stream(non_blocking=True)
+    async with aa.Queue(gpu.device) as other, aa.Queue(gpu.device, stream=0) as default:
+        warm_up(other)
+        if taker == "a call":
+            other.call(overwrite)
+            await asyncio.to_thread(started.wait)
+        with busy(default):
+            cupy.add(x, 1, out=total)
+            del x
+            dropped.set()
+            if taker == "a call":
+                await asyncio.to_thread(returned.wait)
+            else:
+                with own:
+                    [other.memset(other.empty(MIB, np.uint8), 7) for _ in range(4)]
+            await asyncio.sleep(0.05)  # only gives a wrong order the time to show
+    assert (total.get() == 2).all()
+
+
+async def test_calls_pending_elsewhere_hold_back_no_later_array(gpu, growth):
+    returned = threading.Event()
+    async with AsyncExitStack() as stack:
+        with busy(gpu):
+            gpu.call(returned.set)
+            await asyncio.to_thread(returned.wait)
+            for _ in range(8):
+                await by_empty(await stack.enter_async_context(aa.Queue(gpu.device)))
+            assert growth() <= 2
+
+
+async def test_requests_beside_a_backlog_of_calls_reuse_their_blocks(gpu, growth):
+    async with aa.Queue(gpu.device) as server:
+        with busy(gpu):
+            for _ in range(20):
+                x, returned = server.empty(MIB, np.uint8), threading.Event()
+                gpu.call(returned.set)
+                await asyncio.to_thread(returned.wait)
+                del x
+            assert growth() <= 3
+
+
+async def test_a_call_may_choose_the_allocator(gpu):
+    default, pool = cupy.cuda.get_allocator(), cupy.cuda.MemoryPool()
+    await gpu.call(cupy.empty, 512)
+    assert cupy.cuda.get_allocator() == default
+    try:
+        await gpu.call(cupy.cuda.set_allocator, pool.malloc)
+        x = gpu.empty(512, np.uint8)
+    finally:
+        cupy.cuda.set_allocator(default)
+    assert pool.used_bytes() == x.size
+
+
+@pytest.mark.parametrize("is_in_call", [False, True])
+async def test_an_array_that_grows_leaves_no_block_of_every_size(gpu, growth, is_in_call):
+    def grow(empty):
+        for size in range(MIB // 4, 4 * MIB, MIB // 64):
+            empty(size, np.uint8)
+
+    larger = gpu.empty(8 * MIB, np.uint8)
+    await gpu.call(grow, cupy.empty) if is_in_call else grow(gpu.empty)
+    assert growth() <= larger.size / MIB + 8 * 4
+
+
+async def test_a_stream_that_is_never_idle_reuses_what_other_calls_have_dropped(gpu, growth):
+    state = SimpleNamespace()
+    async with aa.Queue(gpu.device) as other:
+        assert gpu.native.ptr
+        with busy(gpu):
+            for _ in range(8):
+                state.x = gpu.empty(MIB, np.uint8)
+                await other.call(delattr, state, "x")
+            assert growth() <= 2

@@ -5,9 +5,12 @@ it. With a queue for each request, 32 requests that took turns with one array wo
 
 But a task holds its arrays until it has ended, so most blocks are idle when they are freed. All are
 therefore allocated in the name of one stream, on which nothing runs, and any queue can have them.
-The exception is work whose arrays no task holds: the temporaries of a `call`, and whatever is put
-on `queue.native` directly. A block that is freed beside such work stays with that stream, which
-alone may reuse it, until the work has ended.
+The exceptions are work whose arrays no task holds:
+
+- A `call` may use any array that it can reach, and the program may put work on `queue.native`. A
+  block that is freed beside such work stays with the stream that made it, until the work has ended.
+- A bare `x + 1` runs on the default stream, and `x` may be dropped before it has. Holding such
+  blocks would hide them from CuPy when it is short of memory, so their next user waits instead.
 """
 
 from __future__ import annotations
@@ -15,7 +18,8 @@ from __future__ import annotations
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from itertools import count
 from math import inf
 from sys import is_finalizing
 from typing import Any, NamedTuple
@@ -23,11 +27,12 @@ from typing import Any, NamedTuple
 import cupy
 
 from ..._errors import DeviceError
-from ..._native import Context, StreamState
+from ..._native import Context, CurrentContext, StreamState
 from ..._task import graph
 from . import driver
 
 _pool = cupy.get_default_memory_pool()
+_SMALL_BYTES = 1 << 12
 
 
 class _Calling(threading.local):
@@ -36,6 +41,15 @@ class _Calling(threading.local):
 
 
 _calling = _Calling()
+#: Orders allocations, frees and calls.
+_now = count(1).__next__
+#: The streams, of any GPU, that have calls whose device work may not have ended.
+_with_calls: dict[StreamAllocator, None] = {}
+#: Those that hold freed blocks.
+_holders: dict[StreamAllocator, None] = {}
+#: The threads that are running the function of a call. While any is, CuPy's allocator is ours.
+_in_calls: set[int] = set()
+_choosing_allocator = threading.Lock()
 
 
 class Block(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -44,19 +58,19 @@ class Block(cupy.cuda.UnownedMemory):  # type: ignore[misc]
     _is_finalizing = staticmethod(is_finalizing)
 
     def __init__(self, pointer: Any, allocator: StreamAllocator) -> None:
-        self._pointer, self._allocator = pointer, allocator
+        self._pointer, self._allocator, self._born = pointer, allocator, _now()
         super().__init__(pointer.ptr, pointer.mem.size, None, pointer.device_id)
 
     def __del__(self) -> None:
         if not self._is_finalizing():
-            self._allocator.free(self._pointer)
+            self._allocator.free(self._pointer, self._born)
 
 
 class _Freed(NamedTuple):
     pointer: Any
-    #: Of the stream that holds it: the number of the last call that had begun.
-    last_call: int
-    owner: StreamAllocator
+    when: int
+    #: The streams whose calls may be using it, if they began before that.
+    users: list[StreamAllocator]
 
 
 class SharedCache:
@@ -64,8 +78,11 @@ class SharedCache:
 
     def __init__(self, gpu: Context) -> None:
         self.gpu = gpu
-        #: The streams that have freed blocks.
-        self.holders: dict[StreamAllocator, None] = {}
+        #: When a block was last freed while the default stream had work.
+        self.freed_beside_default = 0
+        #: The largest size that has been asked for, of each bit length.
+        self._largest: dict[int, int] = {}
+        self._generation = graph.generation()
         #: The first is the one. It is made on first use, perhaps by two threads at once.
         self._streams: list[Any] = []
 
@@ -76,54 +93,87 @@ class SharedCache:
         current = cupy.cuda.get_current_stream()
         self._streams[0].use()
         try:
-            return _pool.malloc(size)
+            return _pool.malloc(self._with_room(size))
         except MemoryError:
-            if not self.holders:
-                raise
             self.collect(wait=True)
             return _pool.malloc(size)
         finally:
             current.use()
 
+    def _with_room(self, size: int) -> int:
+        """Up to a quarter more, for a size that is on the rise while much is cached.
+
+        An array that grew to 32 MiB in steps of 256 KiB would otherwise leave 2 GB of blocks.
+        """
+        if size <= self._largest.get(bits := size.bit_length(), 0):
+            return size
+        self._largest[bits] = size
+        if size < _SMALL_BYTES or _pool.free_bytes() + self.held_bytes() < 2 * size:
+            return size
+        step = 1 << (bits - 3)
+        return -(-size // step) * step
+
     def collect(self, *, wait: bool = False) -> None:
         """Take back the blocks that streams have done with; or wait for those, and take all."""
-        for holder in list(self.holders):
-            if wait or not holder.calls:  # the end of a call sees to the others
-                holder.release(wait=wait)
+        if wait:  # the cache is about to be emptied
+            self._largest.clear()
+        for holder in list(_holders):
+            holder.release(wait=wait and holder.cache is self)
 
     def held_bytes(self) -> int:
-        return sum(holder.held_bytes() for holder in list(self.holders))
+        return sum(holder.held_bytes() for holder in list(_holders) if holder.cache is self)
+
+    def state_of(self, stream: int, *, wait: bool = False) -> StreamState | None:
+        # Neither an exiting interpreter nor a forked child may call the driver.
+        if not graph.is_closed() and self._generation == graph.generation():
+            with suppress(DeviceError):
+                state = self.gpu.stream_state(stream)
+                if wait and state == StreamState.BUSY:
+                    with CurrentContext(self.gpu):
+                        driver.call(driver.api.cuStreamSynchronize, stream)
+                    return StreamState.IDLE
+                return state
+        return None
 
 
 class StreamAllocator:
-    """Allocates for one stream, and holds the freed blocks that it may still be using.
+    """Allocates for one stream, and holds those of its freed blocks that may still be in use.
 
-    Blocks are freed on any thread, by the cycle collector too, so there is no lock. A block belongs
-    to whoever has popped it from its deque.
+    Blocks are freed on any thread, by the cycle collector too, so they have no lock. A block
+    belongs to whoever has popped it from its deque.
     """
 
     def __init__(self, cache: SharedCache, stream: Any, *, is_adopted: bool) -> None:
-        self._cache, self.stream, self._is_adopted = cache, stream, is_adopted
+        self.cache, self.stream, self._is_adopted = cache, stream, is_adopted
         #: The program has the stream, so only the driver knows whether that has work.
         self.is_exposed = False
-        #: The calls whose device work may not have ended, and their numbers.
-        self.calls: dict[int, int] = {}
-        self._last_call = 0
-        #: By the bit length of their size; at 0, those of other streams, which this cannot reuse.
+        #: The calls whose device work may not have ended, and when each began.
+        self._calls: dict[int, int] = {}
+        #: When the first of those began, and when the function of the last began or returned.
+        self._oldest_call, self._latest_call = inf, 0
+        #: By the bit length of their size; at 0, those that not even this stream may reuse.
         self._freed: defaultdict[int, deque[_Freed]] = defaultdict(deque)
-        self._generation = graph.generation()
+        self._followed_default = 0
 
-    def malloc(self, size: int) -> Any:
-        """The stream must be current."""
-        return self.from_pool(size) if _is_default_allocator() else cupy.cuda.alloc(size)
+    def malloc(self, size: int, *, follows_default: bool) -> Any:
+        """The stream must be current. `follows_default`: the block's users wait for that anyway."""
+        if not _is_default_allocator():
+            return cupy.cuda.alloc(size)
+        return self.from_pool(size, follows_default=follows_default)
 
-    def from_pool(self, size: int) -> Any:
+    def from_pool(self, size: int, *, follows_default: bool = False) -> Any:
         if self._is_adopted or not size:  # its owner may destroy it before the block is freed
             return _pool.malloc(size)
         pointer = self._reuse(size)
         if pointer is None:
-            pointer = self._cache.malloc(size)
-        return cupy.cuda.MemoryPointer(Block(pointer, self), 0)
+            pointer = self.cache.malloc(size)
+        block = Block(pointer, self)
+        if not follows_default and self._followed_default < self.cache.freed_beside_default:
+            now = _now()
+            if self.cache.state_of(0) == StreamState.BUSY:
+                self.stream.wait_event(cupy.cuda.Stream.null.record())
+            self._followed_default = now
+        return cupy.cuda.MemoryPointer(block, 0)
 
     def _reuse(self, size: int) -> Any:
         size = max(size, 512)  # the pool's unit
@@ -136,67 +186,86 @@ class StreamAllocator:
                 blocks.append(freed)
         return None
 
-    def run_call(self, call: int, function: Callable[[], Any]) -> Any:
-        """Give `function()`, with CuPy allocating here. `end_call` follows its device work."""
-        self._last_call = self.calls[call] = self._last_call + 1
-        is_default = _is_default_allocator()
+    def begin_call(self, call: int) -> None:
+        """The graph's lock must be held. `end_call` follows the call's device work."""
+        self._latest_call = self._calls[call] = _now()
+        self._oldest_call = min(self._oldest_call, self._latest_call)
+        _with_calls[self] = None
+
+    def run_call(self, function: Callable[[], Any]) -> Any:
+        """Give `function()`, with CuPy allocating here."""
+        # Not by `using_allocator`, inside which CuPy would refuse a function's `set_allocator`.
+        with _choosing_allocator:
+            _in_calls.add(threading.get_ident())
+            if cupy.cuda.get_allocator() == _pool.malloc:
+                cupy.cuda.set_allocator(_malloc_in_call)
         _calling.allocator = self
         try:
-            with cupy.cuda.using_allocator(_malloc_in_call) if is_default else nullcontext():
-                return function()
+            return function()
         finally:
-            _calling.allocator = None
+            _calling.allocator, self._latest_call = None, _now()
+            with _choosing_allocator:
+                _in_calls.discard(threading.get_ident())
+                if not _in_calls and cupy.cuda.get_allocator() is _malloc_in_call:
+                    cupy.cuda.set_allocator(_pool.malloc)
 
     def end_call(self, call: int) -> None:
-        self.calls.pop(call, None)
-        self.release()
+        """The graph's lock must be held."""
+        self._calls.pop(call, None)
+        self._oldest_call = next(iter(self._calls.values()), inf)
+        if not self._calls:
+            _with_calls.pop(self, None)
+        self.cache.collect()
 
-    def free(self, pointer: Any) -> None:
+    def free(self, pointer: Any, born: int) -> None:
         caller = _calling.allocator
-        if caller is None or caller is self:
-            self._take_back(pointer)
-        else:  # as in `state.x = state.x + 1`, where another queue made the old array
-            caller._hold(0, _Freed(pointer, caller._last_call, self))
-
-    def _take_back(self, pointer: Any) -> None:
-        if self.calls or (self.is_exposed and not self._is_idle()):
-            self._hold(pointer.mem.size.bit_length(), _Freed(pointer, self._last_call, self))
-
-    def _hold(self, bits: int, freed: _Freed) -> None:
-        self._freed[bits].append(freed)
-        self._cache.holders[self] = None
+        if caller is None and self.cache.state_of(0) == StreamState.BUSY:
+            self.cache.freed_beside_default = _now()
+        users = [each for each in list(_with_calls) if each is caller or each._latest_call > born]
+        if not users and not (self.is_exposed and not self._is_idle()):
+            return
+        # Another stream may well use it if its call has dropped it (`state.x = state.x + 1`), or if
+        # it has lived long, like a model's weights that are replaced while requests are pending.
+        # Were the short-lived kept from this stream too, one would pile up for each pending call.
+        is_shared = any(
+            each is caller or each._oldest_call > born for each in users if each is not self
+        )
+        self._freed[0 if is_shared else pointer.mem.size.bit_length()].append(
+            _Freed(pointer, _now(), users)
+        )
+        _holders[self] = None
 
     def release(self, *, wait: bool = False) -> None:
-        """Give back the blocks that the stream has done with."""
-        self._cache.holders.pop(self, None)
-        # Taken before the stream is looked at, as it may get more work and free more meanwhile.
-        taken = [(bits, each) for bits, held in list(self._freed.items()) for each in _popped(held)]
-        is_idle = bool(taken) and (wait or self.is_exposed) and self._is_idle(wait=wait)
-        oldest_call = min(self.calls.values(), default=inf)
-        for bits, freed in taken:
-            is_own = freed.owner is self
-            if not is_idle and (freed.last_call >= oldest_call or (is_own and self.is_exposed)):
-                self._hold(bits, freed)
-            elif not is_own and not (wait and freed.owner._is_idle(wait=True)):
-                freed.owner._take_back(freed.pointer)
+        """Give back the blocks that all streams have done with."""
+        _holders.pop(self, None)
+        now = _now()  # the streams may get more work, and free more, after they were looked at
+        is_idle = not self.is_exposed or self._is_idle(wait=wait)
+        for bits in list(self._freed) if is_idle else (0,):
+            blocks = self._freed[bits]
+            for freed in _popped(blocks):
+                if freed.when < now and not any(each._may_use(freed, wait) for each in freed.users):
+                    if not is_idle:  # it may never be, so at least this stream can have the block
+                        self._freed[freed.pointer.mem.size.bit_length()].append(freed)
+                elif wait:
+                    blocks.append(freed)
+                else:
+                    blocks.appendleft(freed)
+                    break  # those behind it were mostly freed later, and may be thousands
+        if any(list(self._freed.values())):
+            _holders[self] = None
+
+    def _may_use(self, freed: _Freed, wait: bool) -> bool:
+        return self._oldest_call < freed.when and not (wait and self._is_idle(wait=True))
 
     def pass_to_new_queue(self) -> None:
         self.is_exposed = self.is_exposed and not self._is_idle()
 
     def _is_idle(self, *, wait: bool = False) -> bool:
-        # Neither an exiting interpreter nor a forked child may call the driver.
-        if not graph.is_closed() and self._generation == graph.generation():
-            with suppress(DeviceError):
-                state = self._cache.gpu.stream_state(self.stream.ptr)
-                if wait and state == StreamState.BUSY:
-                    driver.call(driver.api.cuStreamSynchronize, self.stream.ptr)
-                    return True
-                return state == StreamState.IDLE
-        return False
+        return self.cache.state_of(self.stream.ptr, wait=wait) == StreamState.IDLE
 
     def held_bytes(self) -> int:
         held = [each for blocks in list(self._freed.values()) for each in tuple(blocks)]
-        return sum(each.pointer.mem.size for each in held if each.owner._cache is self._cache)
+        return sum(each.pointer.mem.size for each in held)
 
 
 def _popped(blocks: deque[_Freed]) -> Iterator[_Freed]:

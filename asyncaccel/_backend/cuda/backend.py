@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import cupy
@@ -96,8 +97,11 @@ class CudaBackend(Backend):
 
     def empty(self, executor: Executor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         allocator = cast(CudaExecutor, executor).allocator
+        # A task waits for the stream that is current where it is submitted.
+        is_default = not cupy.cuda.get_current_stream(self.index).ptr
+        malloc = partial(allocator.malloc, follows_default=is_default)
         with self.gpu.current(allocator.stream):
-            return self.gpu.allocate(allocator.malloc, shape, dtype)
+            return self.gpu.allocate(malloc, shape, dtype)
 
     def view(
         self, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]

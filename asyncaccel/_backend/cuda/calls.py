@@ -43,12 +43,15 @@ class StreamCall(HostCall):
 
     def call(self, task: Task[Any]) -> Any:
         executor = executor_of(task)
+        if not self.is_copy:
+            with graph.lock:
+                executor.allocator.begin_call(id(task))
         with executor.backend.gpu.current(executor.allocator.stream):
             began = thread_time()
             try:
                 if self.is_copy:
                     return super().call(task)
-                return executor.allocator.run_call(id(task), partial(super().call, task))
+                return executor.allocator.run_call(partial(super().call, task))
             finally:
                 calls = int((thread_time() - began) / _SECONDS_PER_CALL)
                 executor.record(task, min(calls, MAX_PENDING_CALLS))
