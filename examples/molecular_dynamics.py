@@ -40,7 +40,7 @@ class Slab(NamedTuple):
     # The cells, which cover the slab and its ghosts, and are no smaller than the cutoff.
     corner: tuple[float, float, float]
     lengths: tuple[float, float, float]
-    cells: tuple[int, int, int]
+    cells: tuple[int, ...]
 
 
 def slab_of(comm, size):
@@ -246,11 +246,12 @@ async def load(comm, queue, size, path):
 def plot(history, path):
     from matplotlib.figure import Figure
 
-    axes = Figure().add_subplot(xlabel="time", ylabel="energy per atom")
+    figure = Figure()
+    axes = figure.add_subplot(xlabel="time", ylabel="energy per atom")
     curves = np.column_stack([history, history.sum(axis=1)])
     axes.plot(DT * np.arange(len(history)), curves, label=["kinetic", "potential", "total"])
     axes.legend()
-    axes.figure.savefig(path)
+    figure.savefig(path)
 
 
 async def main(comm, options):
