@@ -80,7 +80,8 @@ def signature_of(
     for rank, call, form in terms:
         text = f"rank {rank} has {call}" if call == LEFT else f"rank {rank} called {call}"
         text += f" with {form}" if form else ""
-        # Among ranks with one hash, either extreme is the lowest rank's.
+        # The number is inverted for the maximum, so that on both sides of a disagreement the error
+        # names the lowest rank that made that call.
         least_calls.append((_hash(call) | rank, text))
         most_calls.append((_hash(call) | _LAST_RANK - rank, text))
         if form is not None:

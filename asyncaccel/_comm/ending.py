@@ -92,9 +92,8 @@ class Ending:
         for endpoint in self._endpoints():
             self._closed.append(endpoint.local_ranks)
             endpoint.abandon(reason)
-        for (
-            endpoint
-        ) in self._endpoints():  # only now, or the first would fail the others' collectives
+        # Only now: the first rank to close would fail the collectives that the others have pending.
+        for endpoint in self._endpoints():
             endpoint.close(report=False)
 
     def _endpoints(self) -> list[Endpoint]:
@@ -151,7 +150,8 @@ class Ending:
             return not pending
         if not pending:
             return True
-        # What waits for a broken rank waits for ever. In another process, we cannot be sure.
+        # A send to a rank whose Comm has broken is never received. But a send to another process
+        # may only be slow, so those get some time.
         is_stuck = self._comm is None or monotonic() > self._last_movement + _BROKEN_SECONDS
         if is_stuck and is_broken:
             log.warning("a Comm has broken, so aa.run gives up %s", _listed(pending))

@@ -175,7 +175,8 @@ class Departures:
             ask = partial(processes.side.Issend, (None, mpi().BYTE), *to)
             watch(ask, lambda _: self._answers.update({peer: monotonic()}), in_background=True)
             local_ranks.native.count_messages(1)
-        # The answer has come on another communicator, so leave its last messages some time.
+        # The answer comes on the side communicator, and may overtake the peer's last messages on
+        # the main one. So those get some time to arrive.
         answered = self._answers.get(peer)
         return answered is not None and monotonic() > answered + _LOOK_SECONDS
 

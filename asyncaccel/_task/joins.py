@@ -59,7 +59,8 @@ class _AllOf(Operation):
                 due += operation.tasks
             else:
                 operation.lost_last_waiter(item)
-                if graph.info(item).is_resolved:  # it may have been all that needed them
+                # Withdrawing it may leave an earlier receive of the list with no follower.
+                if graph.info(item).is_resolved:
                     due += filter(items.__contains__, predecessors)
 
 
@@ -135,7 +136,9 @@ def drain(
     )
     earlier = dependencies(after)
     with graph.lock:
-        if earlier:  # later drains follow this one's wait for the group, but not its `after=`
+        if earlier:
+            # A later drain follows this one, and must not also wait for its `after=`. So the wait
+            # for the group is a task of its own.
             barrier = graph.new_task(_Drain(group, False, None), _internal)
             graph.submit_drain(barrier, group)
             graph.submit(task, (barrier,), earlier)

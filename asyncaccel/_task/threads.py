@@ -115,7 +115,8 @@ class HostThreads:
     def _take(self, calls: OrderedDict[Hashable, _Call]) -> tuple[Hashable, _Call]:
         self.running += 1
         if self.running == 1:
-            _native.notify()  # a busy event loop must now leave the GIL to us at times
+            # A loop that never sleeps would keep the GIL from this call; see `_Driver._share_gil`.
+            _native.notify()
         return calls.popitem(last=False)
 
     def _start_threads(self) -> None:
