@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from math import inf
 from time import monotonic
 from typing import TypeAlias
@@ -28,6 +28,7 @@ _ALERT_SECONDS = 1.0
 
 #: Those of this task, and of the tasks that started it. Some may have ended since.
 _blocks: ContextVar[tuple[Block, ...]] = ContextVar("blocks", default=())
+_probe: ContextVar[None] = ContextVar("probe")
 
 
 def open_blocks() -> tuple[Block, ...]:
@@ -37,10 +38,12 @@ def open_blocks() -> tuple[Block, ...]:
 class Waiter:
     """A coroutine that waits for a loan, a map's result or a batch, and the blocks around it."""
 
-    __slots__ = ("around", "since", "task")
+    __slots__ = ("around", "own", "since")
 
     def __init__(self) -> None:
-        self.around, self.task, self.since = open_blocks(), anyio.get_current_task().id, monotonic()
+        self.around, self.since = open_blocks(), monotonic()
+        #: Those that its own task has entered, and not a task that started it.
+        self.own = [block for block in self.around if block.is_this_tasks()]
 
 
 #: Gives those who are waiting for a loan's block to end: a map's consumers, or a batcher's callers.
@@ -54,17 +57,31 @@ def nobody() -> tuple[()]:
 class Block:
     """The `with` block of a loan."""
 
-    __slots__ = ("_submitted", "_worked_at", "awaited_by", "claim", "queue", "task")
+    __slots__ = ("_submitted", "_token", "_worked_at", "awaited_by", "claim", "queue")
 
     def __init__(self, claim: Claim, queue: Queue, awaited_by: Awaiters) -> None:
-        self.claim, self.awaited_by, self.task = claim, awaited_by, anyio.get_current_task().id
+        self.claim, self.awaited_by = claim, awaited_by
+        self._token: Token[None] | None = _probe.set(None)
         #: None once the block is being left, after which it waits only for its queue's work.
         self.queue: Queue | None = queue
         self._submitted, self._worked_at = 0, -inf
         _blocks.set((self, *open_blocks()))
 
     def end(self) -> None:
-        self.queue, self.awaited_by = None, nobody
+        self.queue, self.awaited_by, self._token = None, nobody, None
+
+    def is_this_tasks(self) -> bool:
+        """Each task has a context of its own, and a token resets only the one that made it.
+
+        Asking anyio for the current task would make every loan a third dearer.
+        """
+        assert self._token is not None
+        try:
+            _probe.reset(self._token)
+        except ValueError:
+            return False
+        self._token = _probe.set(None)
+        return True
 
     def worked_at(self, now: float) -> float:
         """When its queue was last seen to have work, or infinity if it has some now."""
@@ -134,7 +151,7 @@ class Deadlocks:
             for block in waiter.around:
                 if block.queue is None or block.claim in loans:
                     continue
-                if block.task == waiter.task:
+                if block in waiter.own:
                     due = waiter.since + OWN_WAIT_SECONDS
                 else:
                     due = max(waiter.since, block.worked_at(now)) + CHILD_WAIT_SECONDS
