@@ -269,9 +269,9 @@ def _begin_receiving(transfer: Transfer, array: Array | None, timeout: float | N
         watch_deadline(transfer, timeout)
 
 
-def _finish_receiving(transfer: Transfer, array: Array | None) -> Steps[Status]:
+def _finish_receiving(transfer: Transfer, array: Array) -> Steps[Status]:
     status: Status = yield from transfer.outcome()
-    if array is not None and transfer.array is not array:
+    if transfer.array is not array:
         yield from staging.copy_prefix(array, transfer.array, status.count)
     return status
 

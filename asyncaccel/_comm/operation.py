@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from .._array import Array
 from .._errors import DependencyError
 from .._native import Plan
-from .._task import Operation, Procedure, Steps, Task, graph
+from .._task import Procedure, Steps, Task, graph
 from .ticket import PythonTicket, Ticket
 
 if TYPE_CHECKING:
@@ -115,11 +115,7 @@ class Communication(Ordered, Procedure):
         self.endpoint.retire(task)
 
     def bytes_moved(self, task: Task[Any]) -> int:
-        return bytes_touched(self)
-
-
-def bytes_touched(operation: Operation) -> int:
-    return max(sum(array.nbytes for array in side) for side in operation.accesses())
+        return max(sum(array.nbytes for array in side) for side in self.accesses())
 
 
 def withdraw_unwanted(task: Task[Any]) -> None:

@@ -198,13 +198,13 @@ def _disagreement(sides: list[str]) -> CommError:
 
 
 def receive_body(
-    comm: _native.Communicator | None,
+    comm: _native.Communicator,
     process: int,
     body_tag: int,
     array: Array,
     size: int,
-    then: Callable[[Ticket], object] | None = None,
-    gpu: _native.Context | None = None,
+    then: Callable[[Ticket], object],
+    gpu: _native.Context | None,
 ) -> None:
     """Receive the `size` bytes that a header has announced."""
     spec = RequestSpec(RequestKind.RECEIVE, comm, process, body_tag, size, is_body=True, gpu=gpu)
@@ -229,7 +229,7 @@ class PythonTicket(Ticket):
 
     def __init__(self, spec: RequestSpec, owner: Task[Any]) -> None:
         super().__init__(spec, owner)
-        #: Ends with the ticket: a signal that the owner waits for, or the owner itself.
+        #: The signal that the owner's procedure is waiting for in `outcome`, if it is.
         self.waiter: Task[Any] | None = None
         self.ended = False
         self.value: Any = None
@@ -241,14 +241,8 @@ class PythonTicket(Ticket):
         if error is not None and self.peer_depends_on_it and not is_in_step:
             self.endpoint.member.break_off(self.owner, "failed", error)
         self.cancel()  # gives up its turn, if it still has that
-        waiter, self.waiter = self.waiter, None
-        if waiter is self.owner:
-            self.endpoint.retire(self.owner)
-            graph.finish(self.owner, value) if error is None else graph.fail(self.owner, error)
-        else:
-            self.value, self.error = value, error
-            if waiter is not None:
-                graph.finish(waiter)
+        self.value, self.error = value, error
+        self._dismiss_waiter()
 
     def outcome(self) -> Steps[Any]:
         """Wait for the end inside the owner's procedure, and give the value or raise the error."""
@@ -278,5 +272,5 @@ class PythonTicket(Ticket):
 
     def _dismiss_waiter(self) -> None:
         waiter, self.waiter = self.waiter, None
-        if waiter is not None and waiter is not self.owner:
+        if waiter is not None:
             graph.finish(waiter)

@@ -86,7 +86,7 @@ class Packing:
         sources: Sequence[Array],
         targets: Sequence[Array],
         takes_device: bool,
-        op: Op | None = None,
+        op: Op | None,
     ) -> None:
         self.mapping = mapping
         self.gpu = staging.gpu_of(sources[0])
