@@ -25,7 +25,8 @@ from .device_graph import DeviceGraph, GraphNode
 T = TypeVar("T")
 
 MARKER = Work(Template("marker", is_fence=True))
-#: For an exchange with nobody. Unlike a marker, it is no fence and cannot be cancelled.
+#: Keeps the place of a halo operation on a rank without neighbours. It is no fence, unlike a
+#: marker, and like that operation it cannot be cancelled.
 PLACEHOLDER = Work(Template("marker", is_cancellable=False))
 
 #: What CUDA aligns allocations, and the rows of pitched ones, to.
@@ -194,7 +195,7 @@ class Backend(Binder, ABC):
 
     @abstractmethod
     def lower_fill(self, dst: ArrayRef, item: NDArray[Any], period: int) -> Template | Operation:
-        """Likewise. A template gets each call's item, which repeats itself every `period` bytes."""
+        """As `lower_copy`. The template gets each call's item, of period `period` bytes or 0."""
 
     @abstractmethod
     def device_graph(self, nodes: Sequence[GraphNode], executor: Executor) -> DeviceGraph:

@@ -196,7 +196,8 @@ class KernelLowering(Generic[C]):
         types = config.hidden_params, config.signature, config.captured_signature
         key = (backend, self.along, *types)
         variant = variants.get(key)
-        if variant is None or not variant.join(self._numbers):  # A failure may have been mended.
+        # A failed compile is tried again, since its cause may have been mended meanwhile.
+        if variant is None or not variant.join(self._numbers):
             variant = variants[key] = _Variant(load, config)
         self._variant: _Variant[C] = variant
 

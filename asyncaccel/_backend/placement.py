@@ -49,7 +49,7 @@ class Placement(NamedTuple):
 
 
 _ALONE = Placement(0, 1)
-#: Set for each rank by whoever knows better than the launcher's variables.
+#: Set by `aa.run` for each rank, from what MPI says. It overrides the launcher's variables.
 assigned: ContextVar[Placement | None] = ContextVar("placement", default=None)
 
 
@@ -74,7 +74,10 @@ def _count_on_this_node(counts: str) -> int:
 
 
 def launched_size() -> int | None:
-    """A shell may have another job's variables too, so 1 is never a reason to skip MPI."""
+    """How many processes the launcher's variables tell of, or None.
+
+    They may be inherited from another job, so a size of 1 does not prove that there are no peers.
+    """
     if _is_in_slurm_shell():
         return None if _is_typed_at_prompt() else 1
     for names in (_SIZE_VARIABLES, (_SLURM_SIZE_VARIABLE,)):

@@ -17,7 +17,7 @@ from .._native import MAX_CELLS, RANK_BITS, Signature
 
 #: Stands for the call of a rank that will make no more.
 LEFT = "closed its Comm or returned"
-#: A rank, its call, and what it says of its data unless it has no say.
+#: A rank, its call, and its data's shape and dtype; None if it brings no data, as in `bcast(None)`.
 Terms: TypeAlias = tuple[int, str, str | None]
 #: Single values of these dtypes mix, as Python's numbers do: each becomes the widest of any rank.
 NUMBERS = tuple(map(np.dtype, (np.bool_, np.int64, np.float64)))
@@ -63,7 +63,7 @@ def as_number(op: Op, raw: NDArray[np.int64]) -> Any:
 
 @lru_cache(maxsize=1024)
 def _hash(text: str) -> int:
-    """The least is that of `LEFT`, so that an error always names a rank that has left."""
+    """`LEFT` gets the least hash. An error names the extremes, and so a rank that has left."""
     digest = blake2b(text.encode(errors="replace"), digest_size=(64 - RANK_BITS) // 8).digest()
     return 0 if text == LEFT else max(1, int.from_bytes(digest)) << RANK_BITS
 

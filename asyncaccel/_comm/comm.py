@@ -198,7 +198,10 @@ class Comm(PointToPoint, Collectives, Handle):
 
 
 def _wrapped(mpi_comm: Any) -> LocalRanks:
-    """All wrappers of a communicator keep one order. It is an attribute, and so goes with that."""
+    """The state that all Comms over `mpi_comm` share, since MPI matches their calls in one order.
+
+    It is kept as an MPI attribute of the communicator, so we hear when the application frees that.
+    """
     with mpi_lock:
         comm = library.checked_communicator(mpi_comm)
         local_ranks: LocalRanks | None = comm.Get_attr(_attribute_key())

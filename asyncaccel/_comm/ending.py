@@ -24,7 +24,9 @@ from .library import mpi
 from .requests import wrap_request, wrapped_requests
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+#: After this long, a warning names the tasks that `run` is still waiting for.
 _PATIENCE_SECONDS = 10.0
+#: Sends count as stuck once none has ended for this long.
 _BROKEN_SECONDS = 2.0
 #: How long the asyncio tasks that `main` has left running may go on communicating.
 _STRAGGLER_SECONDS = 2.0

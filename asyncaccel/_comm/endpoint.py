@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .collectives.local_ranks import LocalRanks
 
 #: A task that only waits for its ticket is held by its two neighbours in its group, by its
-#: endpoint's `tickets`, and by that ticket.
+#: endpoint's `tickets`, and by that ticket. With no more references, the program has dropped it.
 _OWN_REFERENCES = 4
 _LOOKS_AT_A_TIME = 8
 
@@ -59,8 +59,8 @@ class Endpoint(_native.EndpointState):
         self.member.open(self)
         rank_state.open[self] = None
         self._closing: Task[None] | None = None
-        #: Gives the program's Comm, if this is to be closed once that is gone. Whatever may still
-        #: submit operations without it, as a Halo or a recording does, keeps it alive.
+        #: A weak reference to the program's Comm, after `close_when_dropped`. A Halo or a recording
+        #: holds what it gives, so that dropping the Comm does not close this under them.
         self.comm: Callable[[], object] = lambda: None
 
     def close_when_dropped(self, comm: object) -> None:
@@ -101,7 +101,7 @@ class Endpoint(_native.EndpointState):
         self.tickets.pop(task, None)
 
     def withdraw_when_dropped(self, ticket: Ticket) -> None:
-        """For a receive whose message would be lost, if the program let go of its task."""
+        """Watch a `recv_object`: if its task is dropped, it would take an object and lose it."""
         if graph.info(ticket.owner).group is self.group:
             _droppable.append(ticket)
             _native.call_before_polling(_withdraw_dropped)

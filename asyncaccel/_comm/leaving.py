@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 #: A receive waits for this long before its rank asks, and receives are looked at this often.
 PATIENCE_SECONDS, _LOOK_SECONDS = 1.0, 0.25
-#: Added to the count of messages by a process that may send more.
+#: A process that may send more adds this to its count of messages, so that the sum is not 0.
 _BUSY = 1 << 40
 _INT64 = np.dtype(np.int64)
 
@@ -82,7 +82,10 @@ class Departures:
             self.leave(member)
 
     def move_on(self, *, is_due: bool = True) -> None:
-        """Serve the peers of the ranks that have left. Unless `is_due`, only if that ends it."""
+        """For the ranks that have left: drop their messages, answer questions, and count.
+
+        Without `is_due`, as in a call from `close`, it does nothing while they have pending tasks.
+        """
         local_ranks, processes = self._local_ranks, self._local_ranks.processes
         is_busy = any(next(member.tickets(), None) for member in self._left.values())
         if self.is_freed or (is_busy and not is_due):

@@ -26,7 +26,8 @@ MAX_COUNT = 2**31 - 1
 #: Launchers forward output through pipes, and drop what is still in them when a job aborts.
 _OUTPUT_SECONDS = 0.1
 
-#: The process that has taken the launcher's place, for its children to see.
+#: Holds the pid of the process that is the rank. Its children inherit the launcher's variables, and
+#: would otherwise take themselves for that rank too.
 _RANK_PROCESS_VARIABLE = "ASYNCACCEL_RANK_PROCESS"
 _OPEN_MPI_CUDA_VARIABLE = "OMPI_MCA_opal_cuda_support"
 

@@ -144,7 +144,7 @@ class ReceiveObject(Receive):
         return (), ()
 
     def start(self, task: Task[Any]) -> None:
-        """A step does the waiting, so that it shows whether the program still has the task."""
+        """Another task waits, so that `withdraw_if_dropped` can count this one's references."""
         transfer = cast(Transfer, self.tickets_of(task)[0])
         _begin_receiving(transfer, None, self.timeout)
         step(_Unpickle(transfer))

@@ -39,7 +39,7 @@ class Ordered:
         return self.endpoint.tickets.get(task, ())
 
     def needs_this_thread(self, task: Task[Any], forever: bool) -> str | None:
-        """The order on a communicator has no edges in the graph, so this follows it."""
+        """Also asks the earlier calls that hold up its turn, to which the graph has no edges."""
         earlier = None if graph.info(task).state == graph.State.HELD else self._first_obstacle(task)
         for needed in graph.ancestors(earlier) if earlier else ():
             facts = graph.info(needed)

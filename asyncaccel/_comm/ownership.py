@@ -26,8 +26,8 @@ from .._errors import CommError
 from .._task import callers
 from .._task.loops import in_trio_task, running_loop
 
-#: Noting who is alive takes long among thousands of coroutines. Then it is done only so often that
-#: it takes a hundredth of the time, and otherwise when the guard changes hands.
+#: A *census* notes which coroutines are alive, and takes long among thousands. Beyond a few it is
+#: done only so often that it takes a hundredth of the time, and when the guard changes hands.
 _FEW_COROUTINES, _WORK_PER_CENSUS = 100, 100
 
 _GROUPS = ("TaskGroup", "_AsCompletedIterator")
@@ -44,7 +44,8 @@ class Guard(_native.GuardState):
 
     def __init__(self, what: str, cure: str) -> None:
         self._what, self._cure = what, cure
-        #: Those that it may go back to, oldest first, and whether each has held it.
+        #: The coroutines that it may go back to, such as one that awaits the holder: the oldest
+        #: first and the holder last, and whether each has held it.
         self._lenders: list[tuple[ref[Any], bool]] = []
         #: The coroutines that were alive at the holder's latest call, or just after it.
         self._alive: set[ref[Any]] = set()
@@ -136,7 +137,7 @@ class Guard(_native.GuardState):
         asyncio.get_running_loop().call_soon(self._after_turn)
 
     def _after_turn(self) -> None:
-        """By now, just those coroutines have started that existed at the turn's first call."""
+        """Runs on the loop's next turn. A coroutine created after the call has not started yet."""
         if self.awaits_census:
             self._take_census(_has_started)
 

@@ -43,8 +43,8 @@ class Poller:
     def __init__(self) -> None:
         self._is_guarding = self.is_finalising = False
         self._probers: dict[Prober, None] = {}
-        #: Is called as MPI ends, until it has nothing left to do. It hears if Python is ending too,
-        #: and if the grace is over.
+        #: Set by `leaving`, and called as MPI ends until it gives true. It is told whether Python
+        #: is exiting too, and whether `_GRACE_SECONDS` have passed.
         self.wind_up: Callable[[bool, bool], bool] = lambda is_exiting, is_late: True
 
     def forget_parent(self) -> None:
@@ -127,7 +127,7 @@ class Poller:
             rest(notifications, _GRACE_SECONDS / (100 if is_late else 1000))
 
     def _leak_buffers(self) -> None:
-        """MPI may use those of pending requests while it finalises."""
+        """Keep the probers' buffers for ever: MPI may use a pending request's as it finalises."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(self._probers)))
 
 

@@ -20,7 +20,7 @@ from .engines.base import Status
 from .operation import Ordered, withdraw_unwanted
 from .ticket import Ticket
 
-#: A base of the program, and an offset in bytes.
+#: The number of a *base*, which is one of a call's arrays or a buffer, and an offset in bytes.
 Address: TypeAlias = tuple[int, int]
 #: Given a call's arrays: the views that it reads, and those that it writes.
 Accesses: TypeAlias = Callable[[Sequence[Array]], tuple[Sequence[Any], Sequence[Any]]]
@@ -288,7 +288,11 @@ class Linked:
     def of(
         cls, label: str, operations: Sequence[Operation], earlier: Sequence[Iterable[int]]
     ) -> Linked | None:
-        """None if one thread that goes through the calls in order could wait where they do not."""
+        """Join the calls; None if running them in order on one thread would add a wait.
+
+        For example, kernel A follows a receive, and a later send does not. One thread would hold
+        that send until the receive had ended, and the peer may be waiting for it first.
+        """
         linked, ancestors, awaited = cls(label), [], 0
         for position, operation in enumerate(operations):
             ancestors.append(0)

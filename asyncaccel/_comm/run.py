@@ -137,7 +137,7 @@ class _Job(Generic[T]):
         return [self._results[endpoint.rank] for endpoint in self._endpoints]
 
     def _serve_on_threads(self, serve: Callable[[Endpoint], None]) -> None:
-        # Events, as a join that Ctrl-C interrupts may take the thread for ended.
+        # Not `Thread.join`: once Ctrl-C has interrupted that, a running thread may count as ended.
         ended = [threading.Event() for _ in self._endpoints]
 
         def serve_and_tell(endpoint: Endpoint, event: threading.Event) -> None:

@@ -26,7 +26,7 @@ PICKLE = b"an object"
 
 
 class Mismatch(CommError):
-    """A rendezvous has failed on all ranks alike, so they are still in step. Users get its base."""
+    """A collective has failed on all ranks alike, so the Comm stays usable. Users get CommError."""
 
 
 class Unmatched(CommError, TaskCancelled):

@@ -302,7 +302,7 @@ def _package(module_name: str | None) -> str:
 
 
 def _is_number(value: object) -> bool:
-    """Of a kind that a launch can pass. A bool is not worth it, and may switch code off."""
+    """Of a kind that a launch can pass. A bool stays a constant, so `if DEBUG:` is left out."""
     if type(value) is int:
         return -(2**63) <= value < 2**63
     return type(value) in (float, complex) or isinstance(value, np.inexact | np.integer)

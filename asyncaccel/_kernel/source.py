@@ -55,7 +55,8 @@ def survey(kernel: Kernel, ops: Ops | None) -> tuple[Captures, list[Any]]:
             table.clear()
     snapshot = Snapshot(partial(_is_passed, kernel))
     source = Source(kernel.py_func, snapshot, ops, kernel.boundscheck)
-    # A value that goes back and forth finds its old code. Classes are known to that by name alone.
+    # A captured value that changes back gives the old digest, and so finds its old code. The digest
+    # has only the names of exception classes, so the classes themselves are in the key.
     key: Any = (source.digest or source, ops, *source.exceptions.values())
     source = kernel.sources.setdefault(key, source)
     captures = kernel.captures[ops] = Captures(source, snapshot.watches, len(snapshot.values))
@@ -63,7 +64,7 @@ def survey(kernel: Kernel, ops: Ops | None) -> tuple[Captures, list[Any]]:
 
 
 def _is_passed(kernel: Kernel, place: Place, value: object) -> bool:
-    """A number is compiled in until it changes, so that a time step compiles only twice."""
+    """A number is compiled in until it changes. A global `dt` thus costs only one more compile."""
     if is_array(value):
         return True
     if kernel.first_values.setdefault(place, repr(value)) != repr(value):

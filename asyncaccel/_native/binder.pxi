@@ -469,7 +469,8 @@ cdef class Binder:
             key.append(kernel)
             packer.add_option(() if is_counted else (extent,))
         elif is_listed:
-            key.append(PyWeakref_NewRef(kernel, None))  # a mesh outlives many a closure
+            # The table is the extent's, and a mesh must not keep every kernel ever run on it.
+            key.append(PyWeakref_NewRef(kernel, None))
             key.append(executor.threads)
         if block is not None or grain is not None or type(shared_bytes) is not int or shared_bytes:
             packer.add_option((block, grain, shared_bytes))

@@ -268,8 +268,8 @@ cdef class MemsetCommand(StreamCommand):
 cdef class GraphCommand(StreamCommand):
     """Launches an executable graph, which `owner` keeps, as many times as the call's count.
 
-    If its nodes can fail, they share one `record` on the device. The host may look at that only
-    when the next replay has begun, so each call moves it into its own, whose address is word 1.
+    If its nodes can fail, they share one `record` on the device. The next replay may start before
+    the host has read it, so each call copies it to one of its own, at word 1, and clears it.
     """
 
     cdef Handle executable

@@ -49,8 +49,9 @@ cdef class Context:
         if current == self.handle:
             return False
         check(driver.cuCtxPushCurrent(self.handle), "cuCtxPushCurrent")
-        # CuPy binds a context only once for each thread, and takes ours for that. To CuPy, a thread
-        # without one is on the first GPU anyway, so that GPU's can stay.
+        # On a thread that had none, ours stays current. CuPy binds a context only once for each
+        # thread, so after a pop it would be left with none. It takes such a thread to be on the
+        # first GPU anyway.
         return current != NULL
 
     cpdef leave(self):

@@ -29,7 +29,8 @@ cdef class StreamExecutor(Executor):
     cdef readonly uintptr_t pointer
     #: Somebody else made the stream, and may be capturing it.
     cdef readonly bint is_adopted
-    #: Driver calls: a launch blocks its caller once too many are pending.
+    #: The driver calls pending on the stream, and their limit: past the driver's own, a launch
+    #: blocks.
     cdef int64_t pending_calls, capacity
     cdef int64_t issue_count
 

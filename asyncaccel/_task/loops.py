@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 #: Awaits that end without suspending may hold up one turn of the loop for this long.
 _TURN_SECONDS = 300e-6
-#: And each coroutine that gets its turn later may, for this long.
+#: Once that is used up, each further coroutine of the turn still gets this long.
 _LATECOMER_SECONDS = 50e-6
 _BUSY_CHECK_INTERVAL = 0.002
 _IDLE_CHECK_INTERVAL = 0.02
@@ -33,7 +33,8 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
     loop = asyncio._get_running_loop()
     if loop is None or not in_trio_task():
         return loop
-    # One runs inside the other, or trio is a guest. The later to start has set these hooks.
+    # Both are running: one inside the other, or trio as asyncio's guest. Whichever started later
+    # has set the hooks for async generators, and runs the caller.
     innermost = getattr(sys.get_asyncgen_hooks().firstiter, "__self__", None)
     return loop if innermost is loop else None
 
@@ -141,7 +142,7 @@ def _ends_this_turn(task: Task[Any], driver: _Driver, spun_in_vain: bool) -> boo
         _native.end_turn_at(driver.turn_ends, may_spin=True)
         driver.loop.call_soon(driver.end_turn)
     if now >= driver.turn_ends:
-        # A coroutine that has only just got its turn is not what holds the loop up.
+        # The budget was used up by others if this coroutine did not make the last await too.
         previous, driver.last_awaiter = driver.last_awaiter, id(asyncio.current_task(driver.loop))
         if previous != driver.last_awaiter:
             _native.end_turn_at(now + _LATECOMER_SECONDS)
@@ -182,7 +183,8 @@ def until_resolved(task: Task[Any], spun_in_vain: bool) -> Generator[Any, None, 
         return
     if driver is None and not in_trio_task():
         raise RuntimeError("a Task is awaited on asyncio or trio; elsewhere, call its wait")
-    # Coroutines that a host task has started are not refused: it need not wait for them.
+    # Only a host task's own coroutine is refused. One that it has started may await the host task
+    # without a deadlock, as the host task need not wait for it.
     if host_coroutines and (caller := host_coroutines.get(coroutine_id())):
         refuse_to_await(task, caller)
     if driver is None:

@@ -132,7 +132,7 @@ def _main_thread_has_ended() -> None:
 
 
 class _RefuseOthers(Observer):
-    """Running host tasks may submit what they need. A daemon thread might never stop."""
+    """At the exit only host tasks may submit. A daemon thread's loop would keep us waiting."""
 
     def proposing(self, task: Task[Any], *details: Any, **named: Any) -> None:
         if not (host_threads.is_current() or graph.info(task).operation.runs_after_failure):
@@ -185,7 +185,10 @@ def _warn_of_dropped_tasks() -> None:
 
 
 def _end_as_interrupted() -> None:
-    """Python ends a daemon thread by unwinding its stack, and inside C++ code that aborts."""
+    """Die by SIGINT, since a host function is still running and finalising could abort.
+
+    Python ends a daemon thread by unwinding its stack, which aborts inside C++ code.
+    """
     logging.shutdown()
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):

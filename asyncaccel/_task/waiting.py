@@ -27,7 +27,8 @@ blocked_for_ever: dict[int, Task[Any]] = {}
 refusals: dict[int, Error] = {}
 #: The tasks that stand for pending asyncio futures. They are not in the graph yet.
 loop_futures: WeakSet[Task[Any]] = WeakSet()
-#: The count of submissions when a signal ended the latest wait, if one did.
+#: `graph.submissions()` when a signal ended the main thread's latest wait, if one did. If it is the
+#: same at the exit, the program is ending because of that signal.
 interrupted_at: int | None = None
 
 

@@ -104,7 +104,8 @@ class CpuBackend(Backend):
         self, executor: Executor, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> Array:
         memory = np.empty(prod(shape) * dtype.itemsize + PITCH_BYTES, np.uint8)
-        # Through a memoryview, or its records would pass for a view of some fields of `memory`.
+        # Through a memoryview, so that `memory` is not its `base`: with a record dtype it would be
+        # taken for a view of only some fields of that.
         start = -memory.ctypes.data % PITCH_BYTES
         return np.frombuffer(memory.data, dtype, prod(shape), start).reshape(shape)
 

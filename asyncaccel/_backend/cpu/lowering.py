@@ -88,7 +88,8 @@ def _build_along(threads: int, lowering: KernelLowering[_Loaded]) -> Template:
     code, along = lowering.code().code, lowering.along
     assert code.reduction is not None and along is not None
     sizes, record_size = [1 << bits for bits in lowering.size_bits], code.reduction.record.itemsize
-    # The square root lets a few dear indices use several threads, and costs many cheap ones little.
+    # The cost of an index is unknown. With the square root, a few slow indices still get several
+    # threads, and many quick ones are not cut into more blocks than pays.
     wanted = prod(sizes) // lowering.grain if lowering.grain else isqrt(prod(sizes)) // 2
     blocks = max(1, min(wanted, _MOST_BLOCKS))
     if along.is_scan:

@@ -27,7 +27,10 @@ def check_aligned(array: Any, pointer: int, needed: int | None = None) -> None:
 
 @lru_cache(maxsize=256)
 def _of_record(dtype: np.dtype[Any]) -> int:
-    """By layout alone: a dtype equals its twin with `align=True`, so the two share their code."""
+    """A record's alignment, from its offsets. NumPy's own depends on `align=True`.
+
+    A dtype equals its twin with that option, so the two share code that must suit both.
+    """
     fields = [dtype.fields[name][:2] for name in dtype.names or ()]  # type: ignore[index]
     needs = [
         _of_record(field.base) if field.base.names else field.base.alignment for field, _ in fields

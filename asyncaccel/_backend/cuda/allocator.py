@@ -83,7 +83,8 @@ class SharedCache:
         #: The largest size that has been asked for, of each bit length.
         self._largest: dict[int, int] = {}
         self._generation = graph.generation()
-        #: The first is the one. It is made on first use, perhaps by two threads at once.
+        #: The idle stream that blocks are allocated on, made on first use. If two threads each make
+        #: one, both use the first.
         self._streams: list[Any] = []
 
     def malloc(self, size: int) -> Any:
@@ -224,9 +225,10 @@ class StreamAllocator:
         users = [each for each in list(_with_calls) if each is caller or each._latest_call > born]
         if not users and not (self.is_exposed and not self._is_idle()):
             return
-        # Another stream may well use it if its call has dropped it (`state.x = state.x + 1`), or if
-        # it has lived long, like a model's weights that are replaced while requests are pending.
-        # Were the short-lived kept from this stream too, one would pile up for each pending call.
+        # Even its own stream must wait for it if a call on another may well be using it: the call
+        # that dropped it (`state.x = state.x + 1`), or any if it is older than they are, like a
+        # model's weights that are replaced while requests are pending. If every temporary had to
+        # wait too, one would pile up for each pending call.
         is_shared = any(
             each is caller or each._oldest_call > born for each in users if each is not self
         )

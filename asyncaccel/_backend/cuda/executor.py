@@ -53,7 +53,7 @@ class CudaExecutor(_native.StreamExecutor):
 
     @property
     def native(self) -> Any:
-        """The stream, for the program. We use `allocator.stream`, which leaves no such mark."""
+        """The stream, noted as exposed to the program. Our own code uses `allocator.stream`."""
         if not self._is_open:
             return None
         self.allocator.is_exposed = not self.is_adopted
@@ -90,7 +90,7 @@ class CudaExecutor(_native.StreamExecutor):
 def _mark(backend: CudaBackend, stream: int) -> Task[Any]:
     """A task for the work that somebody else has put on `stream` so far."""
     if (watcher := backend.watchers.get(stream)) is None:
-        # Marked at once, however much it has pending: the stream may soon be gone.
+        # No limit on pending calls: a held marker would come late, when the stream may be gone.
         watcher = CudaExecutor(backend, 0, foreign.Borrowed(stream), capacity=sys.maxsize)
         others = {key: each for key, each in backend.watchers.items() if not each.is_idle}
         backend.watchers = {**others, stream: watcher}

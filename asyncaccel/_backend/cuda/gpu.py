@@ -150,7 +150,7 @@ class Gpu(_native.Context):
     def small_scratch(
         self, word: int, length: int, dtype: np.dtype[Any], *, is_pinned: bool
     ) -> _native.Scratch:
-        """For a template of which many runs may be pending, each too short to pay for a pool."""
+        """Scratch that each run takes from spares, as a pool would cost more than a short run."""
         size = length * dtype.itemsize
         if not 0 < size <= _MAX_SLAB_BLOCK_BYTES:
             allocate = self.pinned if is_pinned else self.scratch

@@ -18,7 +18,8 @@ from .driver import DriverError, api, call, code_of
 from .executor import MAX_PENDING_CALLS
 from .gpu import Gpu
 
-#: One task's share of a stream's pending calls, and the graph launches that it may make at a go.
+#: The most of a stream's pending calls that one task may take, and the most passes that it
+#: launches.
 _CALLS_PER_TASK = MAX_PENDING_CALLS // 4
 _LAUNCHES_PER_TASK = 32
 #: More branches than this share streams, which adds edges between them. No GPU runs more at once.

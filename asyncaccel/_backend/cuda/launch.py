@@ -35,10 +35,10 @@ _BLOCK = 256
 _REDUCTION_GRAIN = 4
 #: Enough to fill a large GPU, and few enough for one block to merge their totals quickly.
 _REDUCTION_BLOCKS = 1024
-#: Along an axis, each result is combined by itself, so that takes more to pay for.
+#: More along an axis, where the threads combine their totals once for each result.
 _AXIS_GRAIN = 16
 _MOST_PARTIAL_BYTES = 1 << 20
-#: As powers of two: a warp; and so many threads read a whole sector of memory, even as floats.
+#: As exponents of two: a warp's 32 threads, and the 8 whose float32s fill a 32-byte memory sector.
 _WARP_BITS, _SECTOR_BITS = 5, 3
 _MOST_BLOCK_BITS = 20
 
@@ -182,7 +182,7 @@ class _Builder:
         if phase is None:
             moves.append((0, _AT["end"], 8))
         if entries.checked_can_fail:
-            moves.append((self._record_word, _AT["record"], 16))  # and the node
+            moves.append((self._record_word, _AT["record"], 16))  # `record` and `node`
         if partials_at is not None:
             moves.append((self._partials_word, _AT["partials"], _native.ADD_WORD))
         return LoopCommand(

@@ -230,8 +230,8 @@ def _lower_jit(launch: _Launch, config: LaunchConfig) -> Template:
     )
 
     def compile() -> bool:
-        # It compiles only when called. Capturing that call would make other threads' waits for
-        # the whole device fail for as long as the compiler runs.
+        # cupyx.jit compiles only in a launch, so `_NoStream` stops one. Capturing it instead would
+        # make other threads' waits for the whole device fail while the compiler runs.
         with suppress(_NoStream):
             kernel((1,), (1,), values, 0, _NoStream())
         return True

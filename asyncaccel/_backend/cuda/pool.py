@@ -24,8 +24,8 @@ _ALLOCATION = Template("allocate", written=(True,))
 class StreamPool(ExecutorPool):
     """Keeps a chain on one stream, and gives independent work a stream with nothing before it.
 
-    Nothing runs on the stream that allocates. CuPy's pool hands a freed block out again at once, to
-    the stream that allocated it, so a block from a stream that runs work may still be in use there.
+    Nothing runs on the stream that allocates. A stream gets its own freed blocks back at once, even
+    while its earlier work uses them, which is safe only if the new array stays on that stream.
     """
 
     has_several = True

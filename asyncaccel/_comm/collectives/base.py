@@ -73,7 +73,7 @@ class Collective(Communication):
         return self._label if self.root is None else f"{self._label}(root={self.root})"
 
     def form(self, data: Any) -> str | None:
-        """What all ranks must agree on about their data, unless this one has no say."""
+        """What all ranks' data must agree in, such as a shape. None if this rank brings none."""
         return None
 
     def spec(
@@ -122,13 +122,13 @@ class Collective(Communication):
         return position and f"{self.call_text()} {position}"
 
     def explanation(self) -> Callable[[Sequence[Ticket]], str | None]:
-        """The same for a plan, which must not keep the operation."""
+        """`waits_for` for a plan, which is cached and so must not keep the operation's arrays."""
         call = self.call_text()
         return lambda pending: f"{call} {pending[0].describe()}" if pending else None
 
 
 class _OpenSide(Collective):
-    """Comes before the first collective on a communicator of the application's."""
+    """Makes the side communicator of a wrapped one. That takes all ranks, unlike wrapping."""
 
     is_compared = False
 

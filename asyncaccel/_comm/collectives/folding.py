@@ -36,7 +36,7 @@ class Rule(NamedTuple):
         return cls(op.combine_arrays, op)
 
     def cost(self, size: int) -> float:
-        """Users' functions run off the loop however little they have to do."""
+        """For `compute`. A user's function may take any time, so it always goes to a thread."""
         return size if self.op is None or isinstance(self.op.combine, np.ufunc) else inf
 
     def is_native(self, mpi_collectives: MpiCollectives, dtype: np.dtype[Any]) -> bool:

@@ -79,7 +79,7 @@ class ReduceAcross(Collective):
         return f"values of {', '.join(value.dtype.name for _, value in data)}"
 
     def _fields(self, sources: np.dtype[Any], data: Any) -> list[Field | None] | None:
-        """If its values travel with the signature: from one record into another of their dtypes."""
+        """How to reduce its values in the packets that compare the ranks, if they can be."""
         local_ranks = self.endpoint.local_ranks
         if not (local_ranks.is_one_each and local_ranks.is_checked):
             return None

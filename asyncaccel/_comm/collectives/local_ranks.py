@@ -73,7 +73,7 @@ class LocalRanks(HierarchicalCollectives):
         self.members = {rank: Member(rank, rank_map.size, is_checked) for rank in rank_map.local}
         #: Every rank has a process to itself, so collectives need no rendezvous.
         self.is_one_each = rank_map.most_slots == 1
-        #: That of the program's messages, and that of all channels once one has been opened.
+        #: The engine for `send` and `recv`; then the one for all halos, once there is a halo.
         self.engines: list[Engine] = [
             MpiEngine(processes, is_checked and self.is_ours)
             if processes is not None and self.is_one_each
@@ -157,7 +157,8 @@ class LocalRanks(HierarchicalCollectives):
         head = packet[1:].view(BYTE)
         if data is not None:
             packet[0], head[: data.size] = data.size, data[: head.size]
-        if operation.is_compared:  # a sum with the others' zeros needs no messages of its own
+        # Only the root's packet is not zero, so the comparison's sum broadcasts it.
+        if operation.is_compared:
             yield from self.agree(parts, _PACKET_FIELDS, packet, packet)
         elif mpi_collectives is not None:
             yield from mpi_collectives.bcast(packet.view(BYTE), process)

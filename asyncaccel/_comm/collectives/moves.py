@@ -21,7 +21,7 @@ from .base import ArrayCollective, Part
 from .hierarchical import cut
 from .local_ranks import LocalRanks
 
-#: A broadcast of up to this size travels with its description.
+#: A broadcast of up to this size goes in the packet that tells the others its shape and dtype.
 _INLINE_BCAST_BYTES = 256
 
 

@@ -90,7 +90,10 @@ class Reduce(ArrayCollective):
 
 class AllReduce(Reduce):
     def _fields(self, target: np.dtype[Any] | None = None) -> list[Field | None] | None:
-        """If its values travel with the signature. That depends only on what ranks agree on."""
+        """How to reduce its values in the packets that compare the ranks, if they can be.
+
+        All ranks must choose alike, so only the op, dtype and size count, not where `x` lies.
+        """
         local_ranks, x = self.endpoint.local_ranks, self.x
         if not (local_ranks.is_one_each and local_ranks.is_checked):
             return None
@@ -133,9 +136,8 @@ class AllReduce(Reduce):
             spec = self.spec(self.form(x), fields)
         elif reduction := mpi_reduction(local_ranks, op, x.dtype, x.size):
             if out is not None and staging.may_overlap(x, out):
-                source = plan.set_aside(
-                    0
-                )  # not MPI_IN_PLACE, which every rank would have to choose
+                # MPI_IN_PLACE would save the copy, but only if `out` were `x` on every rank.
+                source = plan.set_aside(0)
             spec = self.spec(self.form(x), (), reduction, x.nbytes)
         else:
             return None

@@ -72,7 +72,7 @@ class DuplicateForApplication(Collective):
 
 
 def _why_no_communicator(rank_map: RankMap) -> str | None:
-    """It starts MPI, which a process without peers may not have needed so far."""
+    """Why `dup_mpi4py` must refuse, if it must. Starts MPI in a process that has had no peers."""
     if rank_map.most_slots > 1:
         return (
             "this Comm's ranks are threads, and MPI's are processes; use ranks_per_process=1, or "

@@ -55,7 +55,10 @@ class Message(NamedTuple):
 
     @property
     def peer_depends_on_it(self) -> bool:
-        """A channel has one tag: if a receive were left out, the next would get its message."""
+        """True of a send, and of a halo's receive, which is the kind that has `advice`.
+
+        A halo's messages share one tag, so if a receive were skipped the next would get its rows.
+        """
         return self.is_send or self.contents.advice is not None
 
 
@@ -129,7 +132,7 @@ class Letter:
         return cls(source, tag, size, label, move_into)
 
     def discard(self) -> None:
-        """Its sender might wait for ever otherwise."""
+        """Take the message and drop it. A long send ends only when it has been received."""
         if self.send is not None:
             self.send.end()
         else:
@@ -176,7 +179,7 @@ class Transfer(PythonTicket):
         self.array: Array = None
         #: From its turn until it is matched or withdrawn.
         self.is_with_engine = self._is_posted = False
-        #: The engine's own.
+        #: The runtime's request that `MpiEngine` has posted for this receive, if any.
         self.request: Ticket | None = None
         if not message.is_send:
             message.engine.expect(self)
@@ -254,5 +257,5 @@ class Transfer(PythonTicket):
 
 
 def _is_private_bytes(array: Any) -> bool:
-    """Whether it is a pickle, which nothing can change."""
+    """Whether it views `bytes`, as a pickle does. That cannot change, so it needs no copy."""
     return type(array.base) is bytes and array.dtype == staging.BYTE and array.ndim == 1

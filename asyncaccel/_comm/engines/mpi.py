@@ -38,7 +38,7 @@ class MpiEngine(Engine):
         self._status = mpi().Status()
         #: Plain receives that must see their message first, and those that may not overtake them.
         self._probing: Backlog[Transfer] = Backlog()
-        #: The plain receives that are Python's, and so may come to be among those.
+        #: The plain receives that Python will post. Each may yet have to probe.
         self._expected: dict[Transfer, None] = {}
 
     @property
@@ -82,15 +82,19 @@ class MpiEngine(Engine):
         return self._spec(message, order=message.order, peer_depends_on_it=is_owed)
 
     def _takes_programs(self, message: Message) -> bool:
-        """A receive that MPI has would overtake one that is probing."""
+        """Whether a worker may post this receive. Not while an earlier one may have to probe.
+
+        MPI knows nothing of a probing `recv_object`, and would give its message to a later `recv`.
+        """
         while self._expected and not _may_probe(oldest := next(iter(self._expected))):
             del self._expected[oldest]
         return not (self._expected or self._must_probe(message))
 
     def expect(self, transfer: Transfer) -> None:
         if not self._is_checked and not self._always_probes and self._channel_tags is None:
-            self._takes_programs(transfer.message)
+            self._takes_programs(transfer.message)  # only to forget those that have ended
             self._expected[transfer] = None
+            # A cached plan would post a later receive without asking `_takes_programs`.
             for endpoint in transfer.endpoint.member.endpoints:
                 endpoint.plans.clear()
 

@@ -37,8 +37,8 @@ class Heard(NamedTuple):
     letters: dict[int, Any]
 
 
-#: One rank's side of the rounds. All have equally many, unless one raises a ValueError or
-#: TypeError, which every rank then raises.
+#: One rank's side of the set-up: in each round it yields a `Say` and is sent a `Heard`. All ranks
+#: have equally many rounds, unless one raises a ValueError or TypeError, which all then raise.
 Talk: TypeAlias = Generator[Say, Heard, T]
 
 
@@ -84,7 +84,7 @@ class Build(OpenChannel):
     ) -> None:
         super().__init__(endpoint, label)
         self._speaker, self._make = _Speaker(talk, label, endpoint.size), make
-        self._comm = endpoint.comm()  # until the Halo keeps it
+        self._comm = endpoint.comm()  # so that dropping the Comm meanwhile does not close it
 
     def call_text(self) -> str:
         return "a Halo's set-up"  # the rounds compare the kinds, across processes too

@@ -73,7 +73,7 @@ class Buffers:
 
     @cached_property
     def executor(self) -> Executor:
-        """Not the shared side executor, because it waits for the kernels that the run follows."""
+        """Its own: packing waits for the queue's kernels, and would hold up a shared executor."""
         return self._backend.open_executor(-1)
 
 
@@ -114,7 +114,7 @@ class Packing:
             self._written = self._select(targets, target.distinct, mapping.last_mentions())
         else:
             self._written = self._select(targets, target.rows)
-        #: The rows that are each neighbour's message as they stand, if all messages are such.
+        #: Of a lone array whose rows for each neighbour are adjacent: the slices, sent unpacked.
         self._sent_runs = self._runs(sources, self._sent, source)
         is_plain = not (mapping.combines or mapping.is_tangled)
         self._written_runs = self._runs(targets, self._written, target) if is_plain else None

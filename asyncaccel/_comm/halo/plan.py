@@ -96,6 +96,7 @@ class RowMapping:
     target: Side
     plan: HaloPlan
     combines: bool = False
+    #: It only sends or only receives, as `send_upper` and `recv_lower` do.
     is_half: bool = False
     #: The target's rows are not numbered as the source's are, so they are in other arrays.
     is_apart: bool = False

@@ -128,7 +128,7 @@ def _lists(lists: Any, name: str, ranks: int) -> dict[int, Rows]:
 
 def grid(rank: int, ranks: int, *arguments: Any) -> Talk[tuple[HaloPlan, GridBlock]]:
     split = checked_split(ranks, *arguments)
-    # Only rank 0 speaks: everyone's cuts would be as many numbers as the ranks squared.
+    # Each rank compares with rank 0's split. Gathering all ranks' cuts would take ranks**2 numbers.
     splits, _ = yield Say(None if rank else split)
     for name, own, first in zip(split._fields, split, splits[0], strict=True):
         if own != first:

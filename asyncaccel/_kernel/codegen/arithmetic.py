@@ -132,7 +132,7 @@ def convert(context: Any, builder: Any, value: Value, target: Any) -> Any:
 
 
 def _to_odd(builder: Any, double: Any) -> Any:
-    """The float32 beside it whose last bit is set, unless it is one itself.
+    """Round to float32, choosing the neighbour whose last bit is set if that is inexact.
 
     The nearest float32 might lie halfway between two float16s, and then go to the wrong one.
     """
@@ -164,7 +164,7 @@ def _literal(value: Value) -> int | None:
 
 @on_numbers(2)
 def _plain(emitter: Emitter, a: Value, b: Value, function: Any) -> Value:
-    """Numba would promise LLVM that integers do not overflow."""
+    """`+`, `-` and `*`. Integers must wrap, and Numba would tell LLVM that they never overflow."""
     (kind, x, y), builder = _in_common(emitter, a, b), emitter.builder
     instruction = getattr(builder, "f" * (not is_integral(kind)) + function.__name__)
     if not isinstance(kind, types.Complex):
@@ -265,7 +265,10 @@ def _power(emitter: Emitter, a: Value, b: Value) -> Value:
 
 
 def _whole_power(emitter: Emitter, base: Value, exponent: Value) -> Value:
-    """With the bits that a literal gives, as a captured exponent is one only until it changes."""
+    """A float to an integer power that is known only at run time, rounded as for a literal.
+
+    A captured exponent is a literal until it first changes, and results must not change with that.
+    """
     builder, result = emitter.builder, emitter.allocate(base.ir.type)
     size = emitter.compiler.apply(emitter, abs, exponent)
     is_small = builder.icmp_unsigned("<", builder.sub(size.ir, word(1)), word(_MOST_PRODUCTS))
@@ -278,7 +281,7 @@ def _whole_power(emitter: Emitter, base: Value, exponent: Value) -> Value:
         with large:
             x, y = (emitter.cast(each, types.float64) for each in (base, exponent))
             power = libm(emitter, "pow", x, y)
-            is_odd = builder.trunc(exponent.ir, ir.IntType(1))  # Past 2**53, its float never is.
+            is_odd = builder.trunc(exponent.ir, ir.IntType(1))  # `y` is even past 2**53.
             power = builder.select(is_odd, libm(emitter, "copysign", power, x), power)
             builder.store(emitter.cast(Value(types.float64, power), base.type), result)
     return Value(base.type, builder.load(result))

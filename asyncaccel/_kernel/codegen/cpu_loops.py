@@ -68,7 +68,7 @@ class _Lanes:
 
 
 class _Tallies:
-    """An exact total, with one tally for each sign and exponent in front of it."""
+    """An exact total that first sums the terms of each sign and exponent in a word, a *tally*."""
 
     def __init__(self, emitter: Emitter, total: ExactTotal) -> None:
         self._emitter, self._total = emitter, total
@@ -120,7 +120,8 @@ class Rows:
         self._emitter, self._loop, self._proof = emitter, loop, proof
         self._hint = Hint.HOT if body.spec.along is None else Hint.SHORT
         self._sinks: Sequence[Sink] = ()
-        #: Mostly the proof holds for all rows, and short ones could not pay for their own.
+        #: The proof is tried once for the whole box, where it mostly holds. Running it for each row
+        #: would cost more than the checks that it saves on short rows.
         self._may_fail = cgutils.true_bit
         if body.axes > 1 and proof.steps:
             corners: Coordinates = []

@@ -275,7 +275,7 @@ class Emitter(Builder):
             self.builder.store(value, self._field(_FIRST_SLOT + number))
 
     def _read(self, field: int) -> Any:
-        """In a kernel's functions, it stays as the entry point set it."""
+        """A field of the frame. Only an entry point changes it, so other functions load it once."""
         if self._on_error is not None:
             return self.builder.load(self._field(field))
         if field not in self._loaded:
@@ -400,7 +400,7 @@ class Emitter(Builder):
     def note_numbas_failure(self, description: Any) -> None:
         builder, detail = self.builder, word(0)
         if description is not None and self.is_for_gpu:
-            # The host cannot follow an address on a GPU, but it has the descriptions too.
+            # The host cannot read a GPU's address, so it looks the description up by its hash.
             detail = numba.hash_in(builder, description)
         elif description is not None:
             detail = builder.ptrtoint(description, WORD)

@@ -1,4 +1,4 @@
-"""Putting the array expression on the right of an assignment to a row inside that one's loop."""
+"""Fusing `y[i] = a * x[i] + z[i]` on rows into one loop, which needs no temporary arrays."""
 
 from __future__ import annotations
 

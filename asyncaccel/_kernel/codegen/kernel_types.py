@@ -38,7 +38,10 @@ class _HalfModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 class CapturedInt(types.Integer):  # type: ignore[misc]
-    """A global int that is passed with each launch. It must mean what it did as a literal."""
+    """A global int that has changed, and so is passed with each launch.
+
+    Its sign is in its type, as a literal's is: `2 ** N` must stay a float for a negative `N`.
+    """
 
     def __init__(self, is_negative: bool) -> None:
         super().__init__(f"{'negative' if is_negative else 'natural'} int64", 64, True)
@@ -94,6 +97,7 @@ class Callee:
     `map`, that finds the rest of a dispatcher here, and compiles it by its own rules.
     """
 
+    # Numba reads these two of a dispatcher.
     is_compiling = False
     targetoptions: ClassVar[dict[str, Any]] = {}
 

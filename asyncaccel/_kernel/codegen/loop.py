@@ -102,7 +102,8 @@ class Body:
         emitter = Emitter(self.compiler, self.compiler.context, builder)
         record, order = emitter.address(address), atomics.ordering(emitter)
         line = emitter.pointer(emitter.at(record, word(LINE), 8), types.int64)
-        # A GPU's is in the host's memory, where atomics are slow, and a million threads may fail.
+        # Read before the atomic: a GPU's record is in host memory, where atomics are slow, and a
+        # million threads may fail at once.
         with builder.if_then(emitter.equal(builder.load_atomic(line, order, 8), 0)):
             claim = builder.cmpxchg(line, word(0), words[LINE], order, "monotonic")
             with builder.if_then(builder.extract_value(claim, 1)):

@@ -611,9 +611,8 @@ class _Lower(lowering.Lower):  # type: ignore[misc]
             self.builder.position_at_end(self._exit.parent)
             for name in filter(self._is_counted, self.varmap):
                 self.decref(self.typeof(name), self.builder.load(self.varmap[name]))
-            self.call_conv.set_static_user_exc(
-                self.builder, Exception
-            )  # An `except` looks for one.
+            # A caller's `except` looks for an exception's description, so there must be one.
+            self.call_conv.set_static_user_exc(self.builder, Exception)
             self.builder.ret(self._exit)
         super().post_lower()
 

@@ -183,7 +183,7 @@ def prove(module: Any, program: Program, parameters: Sequence[Interval | None]) 
             proved.add(number)
             goals += (goal for check in checks for goal in check or ())
     steps = program.needed_for(goals)
-    # Without steps it says only what LLVM sees for itself.
+    # With no steps, every index and size was a constant, and LLVM drops those tests itself.
     return Proof(steps, frozenset(proved)) if 0 < len(steps) <= MAX_PROOF_STEPS else NO_PROOF
 
 
@@ -200,7 +200,7 @@ class _Tracer:
             zip(module.get_function(PROBE).arguments, parameters, strict=True)
         )
         self.subscripts = []
-        #: An operand says little of itself, but it equals the instruction that gives it.
+        #: llvmlite gives no opcode for an operand, but it equals its instruction, which has one.
         self._instructions = {}
         # A generator is not inlined. Its subscripts count too, and cannot be traced to the probe.
         for block in (block for function in module.functions for block in function.blocks):
