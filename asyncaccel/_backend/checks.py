@@ -15,7 +15,7 @@ from .._native import check_writable
 Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 _MAX_PRIORITY = 2**31 - 1
-_MAX_THREADS = 1024
+MAX_THREADS = 1024
 _MAX_AXES = 64
 
 
@@ -27,8 +27,8 @@ def checked_int(value: Any, name: str) -> int:
 
 
 def check_thread_count(count: int | None, name: str) -> None:
-    if count is not None and not 1 <= operator.index(count) <= _MAX_THREADS:
-        raise ValueError(f"{name} must be from 1 to {_MAX_THREADS}, or None, not {count}")
+    if count is not None and not 1 <= operator.index(count) <= MAX_THREADS:
+        raise ValueError(f"{name} must be from 1 to {MAX_THREADS}, or None, not {count}")
 
 
 def clamped_priority(priority: int) -> int:

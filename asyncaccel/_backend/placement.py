@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._native import getenv
+from .checks import MAX_THREADS
 
 #: What MPICH, Open MPI, MVAPICH, Cray PALS and Slurm call the local rank and the local size.
 _LAUNCHER_VARIABLES = (
@@ -136,8 +137,10 @@ def process_rank() -> int:
 def default_threads(where: Placement) -> int:
     """This rank's share of the cores that the process may use."""
     if setting := getenv("ASYNCACCEL_THREADS"):
-        if not setting.isdigit() or int(setting) < 1:
-            raise ValueError(f"ASYNCACCEL_THREADS is {setting!r}; set it to a count of 1 or more")
+        if not setting.isdecimal() or not 1 <= int(setting) <= MAX_THREADS:
+            raise ValueError(
+                f"ASYNCACCEL_THREADS is {setting!r}; set it to a count from 1 to {MAX_THREADS}"
+            )
         return int(setting)
     own = shared = os.sched_getaffinity(0)
     if where.node_size > where.ranks_per_process:

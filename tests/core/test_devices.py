@@ -54,6 +54,13 @@ def test_ranks_on_a_node_share_its_cores(monkeypatch, ranks, divisor):
     assert aa.Queue("cpu")._executor.threads == max(1, cores // divisor)
 
 
+@pytest.mark.parametrize("setting", ["0", "two", "1025", "99999999999"])
+def test_an_impossible_thread_count_names_its_variable(monkeypatch, setting):
+    monkeypatch.setenv("ASYNCACCEL_THREADS", setting)
+    with pytest.raises(ValueError, match=r"ASYNCACCEL_THREADS is .* 1 to 1024"):
+        aa.Queue("cpu")
+
+
 @pytest.mark.parametrize(
     ("group", "files"),
     [
