@@ -49,7 +49,8 @@ class Row:
         if self.target is None:
             return None
         at_least = self.kind in ("faster", "share")
-        return self.ratio >= self.target if at_least else self.ratio <= self.target
+        # A ratio from NumPy compares to NumPy's bool, which JSON cannot hold.
+        return bool(self.ratio >= self.target if at_least else self.ratio <= self.target)
 
 
 def middle(rows):
