@@ -118,7 +118,10 @@ class Rows:
 
     def __init__(self, emitter: Emitter, body: Body, loop: Loop, proof: Proof) -> None:
         self._emitter, self._loop, self._proof = emitter, loop, proof
-        self._hint = Hint.HOT if body.spec.along is None else Hint.SHORT
+        # A reduction along an axis may have rows of a few elements. A scan's blocks are long, and
+        # cannot be vectorised: unrolled, they keep more loads in flight.
+        along = body.spec.along
+        self._hint = Hint.HOT if along is None or along.is_scan else Hint.SHORT
         self._sinks: Sequence[Sink] = ()
         #: The proof is tried once for the whole box, where it mostly holds. Running it for each row
         #: would cost more than the checks that it saves on short rows.
