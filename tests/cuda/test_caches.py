@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import cupy
 import numpy as np
 import pytest
+from marks import needs_concurrent_streams
 from support import IS_SIMULATED, busy, eventually, simulator, warm_up
 
 import asyncaccel as aa
@@ -232,6 +233,7 @@ def test_pinned_arrays_that_grow_leave_no_block_of_every_size(gpu, cudasim, grow
     eventually(lambda: cudasim.counts()["live_pinned_bytes"] - before <= 16 * MIB)
 
 
+@needs_concurrent_streams
 @pytest.mark.parametrize("dropper", ["this thread", "the collector", "a call"])
 async def test_what_a_call_has_read_is_not_reused_when_another_drops_it(gpu, growth, dropper):
     def read():
@@ -296,6 +298,7 @@ async def test_cupys_work_on_the_default_stream_keeps_the_values_of_a_dropped_ar
     assert (total.get() == 2).all()
 
 
+@needs_concurrent_streams
 async def test_calls_pending_elsewhere_hold_back_no_later_array(gpu, growth):
     returned = threading.Event()
     async with AsyncExitStack() as stack:
@@ -341,6 +344,7 @@ async def test_an_array_that_grows_leaves_no_block_of_every_size(gpu, growth, is
     assert growth() <= larger.size / MIB + 8 * 4
 
 
+@needs_concurrent_streams
 async def test_a_stream_that_is_never_idle_reuses_what_other_calls_have_dropped(gpu, growth):
     state = SimpleNamespace()
     async with aa.Queue(gpu.device) as other:
