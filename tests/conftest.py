@@ -9,6 +9,10 @@ pytest_plugins = ["asyncaccel.testing", "pytester"]
 
 TESTS = Path(__file__).parent
 
+# Streams that share one of a GPU's work queues may wait for each other, and some tests keep one
+# stream busy until several others have finished. So ask for as many queues as there can be.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 
 class NeedsDriver(pytest.Module):
     """Skipped without being imported, as it may import CuPy."""
