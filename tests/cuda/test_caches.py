@@ -310,7 +310,10 @@ async def test_calls_pending_elsewhere_hold_back_no_later_array(gpu, growth):
             assert growth() <= 2
 
 
-async def test_requests_beside_a_backlog_of_calls_reuse_their_blocks(gpu, growth):
+async def test_requests_beside_a_backlog_of_calls_reuse_their_blocks(gpu, growth, monkeypatch):
+    # A call's CPU time counts towards its stream's backlog. On a slow machine, the later of these
+    # calls would be held until the busy kernel ended.
+    monkeypatch.setattr("asyncaccel._backend.cuda.calls.thread_time", lambda: 0.0)
     async with aa.Queue(gpu.device) as server:
         with busy(gpu):
             for _ in range(20):
